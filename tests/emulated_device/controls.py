@@ -1,0 +1,88 @@
+"""Reads and adjusts the device of this process, which must have imported Paddle under `environment()`."""
+
+import ctypes
+import functools
+import gc
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+
+from .compiler import LIBRARY_NAME
+from .variables import checked_cap, checked_lazy_mode
+
+_CounterVisitor = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64)
+
+
+def counters() -> dict[str, int]:
+    """Returns what the device has done since `reset_counters()`. A missing key reads as 0."""
+    values: Counter[str] = Counter()
+    _plugin().emu_visit_counters(_CounterVisitor(lambda name, value: values.update({name.decode(): value})))
+    return values
+
+
+def reset_counters() -> None:
+    _plugin().emu_reset_counters()
+
+
+@contextmanager
+def lazy(mode: int) -> Iterator[None]:
+    """Holds asynchronous copies back until something waits for them: 1 on side streams, 2 on all, 0 on none."""
+    with _exchanged(_plugin().emu_exchange_laziness, checked_lazy_mode(mode)):
+        yield
+
+
+@contextmanager
+def capped(bytes: int) -> Iterator[None]:
+    """Limits the device's memory, tensors that already exist included. Past the limit, Paddle raises MemoryError."""
+    gc.collect()
+    _paddle_device().empty_cache()  # Paddle would hand out its cached memory without asking the device
+    with _exchanged(_plugin().emu_exchange_capacity, checked_cap(bytes)):
+        yield
+
+
+def live_bytes() -> int:
+    """Returns the bytes that tensors hold on the device, each rounded up to a multiple of 64."""
+    return _paddle_device().memory_allocated(_device_id())
+
+
+def peak_bytes() -> int:
+    """Returns the most that `live_bytes()` has been since `reset_peak()`."""
+    return _paddle_device().max_memory_allocated(_device_id())
+
+
+def reset_peak() -> None:
+    """Starts a new peak at the tensors that are still in use."""
+    gc.collect()  # a finished trainer sits in reference cycles, and holds its tensors until they are collected
+    _paddle_device().reset_max_memory_allocated(_device_id())
+
+
+@contextmanager
+def _exchanged(exchange: Callable[[int], int], value: int) -> Iterator[None]:
+    previous = exchange(value)
+    try:
+        yield
+    finally:
+        exchange(previous)
+
+
+@functools.cache
+def _plugin() -> ctypes.CDLL:
+    """Opens the library that Paddle has loaded, and never a second copy of it."""
+    plugin = ctypes.CDLL(str(Path(os.environ["CUSTOM_DEVICE_ROOT"], LIBRARY_NAME)), mode=os.RTLD_NOLOAD)
+    for exchange in (plugin.emu_exchange_laziness, plugin.emu_exchange_capacity):
+        exchange.argtypes = [ctypes.c_int64]
+        exchange.restype = ctypes.c_int64
+    return plugin
+
+
+def _paddle_device() -> ModuleType:
+    import paddle
+
+    return paddle.device
+
+
+def _device_id() -> int:
+    return int(os.environ.get("FLAGS_selected_npus", "0"))  # noqa: SIM112 (Paddle's spelling)

@@ -1,0 +1,70 @@
+// Copies to, from and within the device. Every byte that crosses between host and device passes through `copy`.
+#include <utility>
+
+#include "counters.h"
+#include "plugin.h"
+#include "streams.h"
+
+namespace emu {
+namespace {
+
+enum class Direction { kToDevice, kToHost, kWithinDevice };
+enum class Laziness { kNone = 0, kSideStreams = 1, kAllStreams = 2 };
+
+Laziness laziness = static_cast<Laziness>(integer_from_environment("EMU_LAZY", 0));
+
+bool holds_copies_back(C_Stream stream) {
+  return laziness == Laziness::kAllStreams || (laziness == Laziness::kSideStreams && stream->is_side_stream);
+}
+
+void count_transfer(Direction direction, size_t size, bool blocking) {
+  const bool to_host = direction == Direction::kToHost;
+  count(to_host ? "d2h_copies" : "h2d_copies");
+  count(to_host ? "d2h_bytes" : "h2d_bytes", size);
+  count_maximum("largest_copy", size);
+  if (to_host) note_download(blocking);
+}
+
+// A copy without a stream is a blocking one.
+template <Direction direction>
+C_Status copy(C_Device, C_Stream stream, void* target, const void* source, size_t size) {
+  Lock lock = lock_device();
+  constexpr bool crosses = direction != Direction::kWithinDevice;
+  if (crosses) count_transfer(direction, size, /*blocking=*/!stream);
+  note_work();
+
+  const auto move_bytes = [=] { std::memmove(target, source, size); };
+  // A copy within the device is never held back: CPU kernels issue them, and read the result at once.
+  if (crosses && stream && holds_copies_back(stream)) {
+    count("deferred");
+    stream->queue->push(move_bytes);
+  } else {
+    finish_stream(stream);
+    move_bytes();
+  }
+  return C_SUCCESS;
+}
+
+template <Direction direction>
+C_Status blocking_copy(C_Device device, void* target, const void* source, size_t size) {
+  return copy<direction>(device, nullptr, target, source, size);
+}
+
+}  // namespace
+
+void install_copies(C_DeviceInterface& callbacks) {
+  callbacks.memory_copy_h2d = blocking_copy<Direction::kToDevice>;
+  callbacks.memory_copy_d2h = blocking_copy<Direction::kToHost>;
+  callbacks.memory_copy_d2d = blocking_copy<Direction::kWithinDevice>;
+  callbacks.async_memory_copy_h2d = copy<Direction::kToDevice>;
+  callbacks.async_memory_copy_d2h = copy<Direction::kToHost>;
+  callbacks.async_memory_copy_d2d = copy<Direction::kWithinDevice>;
+}
+
+EMU_EXPORT int64_t emu_exchange_laziness(int64_t mode) {
+  Lock lock = lock_device();
+  finish_all_streams();  // no copy outlives the mode that held it back
+  return static_cast<int64_t>(std::exchange(laziness, static_cast<Laziness>(mode)));
+}
+
+}  // namespace emu

@@ -1,0 +1,119 @@
+// Registers each of Paddle's CPU kernels for the device. They work there because device memory is host memory.
+// A wrapper round each one counts it, and first runs the copies that its stream holds back.
+#include <optional>
+#include <vector>
+
+#include "counters.h"
+#include "cpu_kernel.h"
+#include "half_kernels.h"
+#include "paddle/phi/backends/custom/custom_context.h"
+#include "paddle/phi/core/kernel_context.h"
+#include "streams.h"
+#include "thunks.h"
+
+namespace emu {
+namespace {
+
+using phi::Backend;
+using phi::DataType;
+using phi::DenseTensor;
+using SharedKernel = std::shared_ptr<const CpuKernel>;
+using Half = std::optional<DataType>;  // the type that an fp32 kernel is adapted to, if any
+
+// Everything that surrounds a kernel, in eager mode and in static programs alike.
+class Launch {
+ public:
+  explicit Launch(const phi::CustomContext& context) { finish_stream(static_cast<C_Stream>(context.stream())); }
+
+ private:
+  RunningKernel running_;
+};
+
+// On a device named npu, Paddle frees the factor that multiply_grad does not need. The CPU kernel reads it anyway.
+void replace_freed_factors(RawCall& call, const phi::Place& place, DenseTensor (&zeros)[2]) {
+  for (int i = 0; i < 2; ++i) {
+    const DenseTensor& factor = *call.pointer<DenseTensor>(kFirstInput + i);
+    if (factor.initialized() || factor.numel() <= 0) continue;
+    zeros[i] = shaped_like(factor, factor.dtype());
+    attach_scratch_memory(zeros[i], place);
+    call.word(kFirstInput + i) = &zeros[i];
+  }
+}
+
+// Eager mode calls a kernel through a function pointer with the kernel's own signature.
+void* eager_entry(SharedKernel cpu, Half half) {
+  return make_thunk([cpu, half](RawCall& call) {
+    const auto& context = *call.pointer<phi::CustomContext>(0);
+    const Launch launch(context);
+    DenseTensor zeros[2];
+    if (cpu->name == "multiply_grad") replace_freed_factors(call, context.GetPlace(), zeros);
+    half ? run_in_half(*cpu, *half, call) : call.forward_to(cpu->function());
+  });
+}
+
+// Static programs and `_legacy_C_ops` pass the arguments in a KernelContext.
+phi::KernelFn context_entry(SharedKernel cpu, Half half) {
+  return [cpu, half](phi::KernelContext* context) {
+    const Launch launch(context->GetDeviceContext<phi::CustomContext>());
+    half ? run_in_half(*cpu, *half, context) : cpu->kernel(context);
+  };
+}
+
+// A thunk cannot pass on more floats than it has registers for, nor a Place, which may fill several words.
+bool can_wrap(const CpuKernel& cpu) {
+  return cpu.function() && cpu.float_attributes() <= RawCall::kMaxFloats &&
+         cpu.count_attributes(phi::AttributeType::PLACE) == 0;
+}
+
+phi::Kernel wrap(SharedKernel cpu, DataType dtype, Half half) {
+  // Under mixed precision this kernel is chosen by its fp32 loss gradient, yet can be given a bf16 softmax.
+  const bool mixes_types = cpu->name == "cross_entropy_with_softmax_grad" && dtype == DataType::FLOAT32;
+  phi::Kernel kernel(context_entry(cpu, half), eager_entry(cpu, mixes_types ? DataType::BFLOAT16 : half));
+  *kernel.mutable_args_def() = cpu->signature();
+  kernel.get_kerneltype_forvar_fn_ = cpu->kernel.get_kerneltype_forvar_fn_;
+  return kernel;
+}
+
+// Paddle moves and casts each operand to what the signature declares, so that must name the device.
+phi::Kernel device_kernel(SharedKernel cpu, Backend device, DataType dtype, Half half) {
+  phi::Kernel kernel = can_wrap(*cpu) ? wrap(cpu, dtype, half) : cpu->kernel;
+  const auto retarget = [&](auto& operands) {
+    for (phi::TensorArgDef& operand : operands) {
+      if (operand.backend == Backend::CPU) operand.backend = device;
+      if (half && operand.dtype == DataType::FLOAT32) operand.dtype = *half;
+    }
+  };
+  retarget(kernel.mutable_args_def()->input_defs());
+  retarget(kernel.mutable_args_def()->output_defs());
+  return kernel;
+}
+
+void register_operator(const std::string& name, phi::KernelKeyMap& kernels, Backend device) {
+  std::vector<std::pair<phi::KernelKey, phi::Kernel>> added;
+  for (const auto& [key, kernel] : kernels) {
+    if (key.backend() != Backend::CPU) continue;
+    const auto cpu = std::make_shared<const CpuKernel>(CpuKernel{name, kernel});
+    const auto add = [&, layout = key.layout()](DataType dtype, Half half) {
+      added.emplace_back(phi::KernelKey(device, layout, dtype), device_kernel(cpu, device, dtype, half));
+    };
+    add(key.dtype(), std::nullopt);
+
+    // The outputs of coalesce_tensor are views of one buffer, which fp32 stand-ins would not preserve.
+    if (key.dtype() != DataType::FLOAT32 || !can_wrap(*cpu) || name == "coalesce_tensor") continue;
+    for (DataType half : {DataType::BFLOAT16, DataType::FLOAT16}) {
+      if (!kernels.count(phi::KernelKey(Backend::CPU, key.layout(), half))) add(half, half);
+    }
+  }
+  kernels.insert(added.begin(), added.end());
+}
+
+}  // namespace
+
+void register_kernels() {
+  // Custom devices are numbered after the built-in backends.
+  const size_t type_id = phi::CustomRegisteredDeviceMap::Instance().GetOrRegisterGlobalDeviceTypeId(kDeviceType);
+  const auto device = static_cast<Backend>(static_cast<size_t>(Backend::NUM_BACKENDS) + type_id);
+  for (auto& [name, kernels] : phi::KernelFactory::Instance().kernels()) register_operator(name, kernels, device);
+}
+
+}  // namespace emu

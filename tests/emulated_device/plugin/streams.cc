@@ -1,0 +1,126 @@
+// Streams and events.
+#include "streams.h"
+
+#include <set>
+
+#include "counters.h"
+
+struct C_Event_st {
+  std::shared_ptr<emu::WorkQueue> queue;  // null before the event is recorded, and once the host has waited for it
+  uint64_t position = 0;
+};
+
+namespace emu {
+namespace {
+
+auto& streams = *new std::set<C_Stream>;
+auto& devices_with_a_stream = *new std::set<int>;
+
+C_Status create_stream(C_Device device, C_Stream* stream) {
+  Lock lock = lock_device();
+  const bool is_first = devices_with_a_stream.insert(device->id).second;  // Paddle makes the default stream first
+  *stream = new C_Stream_st{std::make_shared<WorkQueue>(), !is_first};
+  streams.insert(*stream);
+  return C_SUCCESS;
+}
+
+C_Status destroy_stream(C_Device, C_Stream stream) {
+  Lock lock = lock_device();
+  finish_stream(stream);
+  streams.erase(stream);
+  delete stream;
+  return C_SUCCESS;
+}
+
+C_Status query_stream(C_Device, C_Stream stream) {
+  Lock lock = lock_device();
+  return stream->queue->has_reached(stream->queue->end()) ? C_SUCCESS : C_FAILED;
+}
+
+C_Status synchronize_stream(C_Device, C_Stream stream) {
+  note_wait(stream);
+  finish_stream(stream);
+  return C_SUCCESS;
+}
+
+C_Status synchronize_device(C_Device) {
+  note_wait(&streams);
+  finish_all_streams();
+  return C_SUCCESS;
+}
+
+C_Status record_event(C_Device, C_Stream stream, C_Event event) {
+  Lock lock = lock_device();
+  note_work();
+  if (stream) *event = {stream->queue, stream->queue->end()};
+  return C_SUCCESS;
+}
+
+C_Status query_event(C_Device, C_Event event) {
+  Lock lock = lock_device();
+  return !event->queue || event->queue->has_reached(event->position) ? C_SUCCESS : C_FAILED;
+}
+
+// Paddle also calls this when it destroys an event, which is no new wait if the host has already waited for it.
+C_Status synchronize_event(C_Device, C_Event event) {
+  Lock lock = lock_device();
+  if (!event->queue) return C_SUCCESS;
+  note_wait(event);
+  event->queue->run_until(event->position);
+  event->queue = nullptr;
+  return C_SUCCESS;
+}
+
+// The wait is itself queued: the other stream catches up when this one gets that far.
+C_Status stream_wait_event(C_Device, C_Stream stream, C_Event event) {
+  Lock lock = lock_device();
+  if (stream && event->queue && event->queue != stream->queue) {
+    stream->queue->push([recorded = *event] { recorded.queue->run_until(recorded.position); });
+  }
+  return C_SUCCESS;
+}
+
+}  // namespace
+
+void WorkQueue::push(std::function<void()> work) { pending_.push_back(std::move(work)); }
+
+void WorkQueue::run_until(uint64_t position) {
+  while (done_ < position) {
+    const auto work = std::move(pending_.front());
+    pending_.pop_front();
+    ++done_;
+    work();
+  }
+}
+
+void finish_stream(C_Stream stream) {
+  Lock lock = lock_device();
+  if (stream) stream->queue->run_all();
+}
+
+void finish_all_streams() {
+  Lock lock = lock_device();
+  for (C_Stream stream : streams) finish_stream(stream);
+}
+
+void install_streams(C_DeviceInterface& callbacks) {
+  callbacks.create_stream = create_stream;
+  callbacks.destroy_stream = destroy_stream;
+  callbacks.query_stream = query_stream;
+  callbacks.synchronize_stream = synchronize_stream;
+  callbacks.synchronize_device = synchronize_device;
+  callbacks.create_event = [](C_Device, C_Event* event) {
+    *event = new C_Event_st;
+    return C_SUCCESS;
+  };
+  callbacks.destroy_event = [](C_Device, C_Event event) {
+    delete event;
+    return C_SUCCESS;
+  };
+  callbacks.record_event = record_event;
+  callbacks.query_event = query_event;
+  callbacks.synchronize_event = synchronize_event;
+  callbacks.stream_wait_event = stream_wait_event;
+}
+
+}  // namespace emu

@@ -1,0 +1,39 @@
+// A stream is a queue of work that has been issued and has not run. No thread works it off: it runs only when
+// something needs its result, which is the latest moment that a real device could choose.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+
+#include "plugin.h"
+
+namespace emu {
+
+// The caller holds the device lock.
+class WorkQueue {
+ public:
+  void push(std::function<void()> work);
+  void run_until(uint64_t position);
+  void run_all() { run_until(end()); }
+
+  // A position is the number of items pushed so far. An event remembers one.
+  uint64_t end() const { return done_ + pending_.size(); }
+  bool has_reached(uint64_t position) const { return done_ >= position; }
+
+ private:
+  std::deque<std::function<void()>> pending_;
+  uint64_t done_ = 0;
+};
+
+// Runs what the stream holds, so that work which runs at once keeps its place in the order. Null is allowed.
+void finish_stream(C_Stream stream);
+void finish_all_streams();
+
+}  // namespace emu
+
+struct C_Stream_st {
+  std::shared_ptr<emu::WorkQueue> queue;  // shared with events, which can outlive the stream
+  bool is_side_stream;                    // false for the stream that kernels use by default
+};

@@ -1,0 +1,31 @@
+"""The environment variables that show the device to Paddle."""
+
+from .compiler import build
+
+DEFAULT_CAP = 8 << 30
+LAZY_MODES = (0, 1, 2)
+
+
+def environment(cap: int | None = None, lazy: int = 0, count: int = 1) -> dict[str, str]:
+    """Returns the variables under which a process sees the device once it imports Paddle.
+
+    All of them are always given, so that a child process inherits no setting from its parent.
+    """
+    return {
+        "EMU_CAP": str(checked_cap(DEFAULT_CAP if cap is None else cap)),
+        "EMU_LAZY": str(checked_lazy_mode(lazy)),
+        "EMU_COUNT": str(count),
+        "CUSTOM_DEVICE_ROOT": str(build()),
+    }
+
+
+def checked_cap(cap: float) -> int:
+    if cap < 0:
+        raise ValueError(f"The cap is a number of bytes, and cannot be {cap}.")
+    return int(cap)
+
+
+def checked_lazy_mode(mode: int) -> int:
+    if mode not in LAZY_MODES:
+        raise ValueError(f"The lazy mode is 0 (off), 1 (side streams) or 2 (all streams), not {mode!r}.")
+    return int(mode)
