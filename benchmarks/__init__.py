@@ -1,0 +1,1 @@
+"""Speed beside the alternatives. `python -m benchmarks --help` lists the suites."""

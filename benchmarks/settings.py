@@ -1,0 +1,13 @@
+"""What the command line tells every suite."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Settings:
+    sizes: list[int]
+    rounds: int
+    threads: int
+    peers: Path
+    output: Path
