@@ -1,0 +1,45 @@
+# Each target makes the environment that it needs. ARGS goes to the command: `make example ARGS="--max_steps 100"`.
+BIN := .venv/bin
+ENV := .venv/.installed
+PEERS := .venv-peers/.installed
+
+EXAMPLE := examples/finetune_causal_lm.py
+CAP := 1.25GiB
+CAPPED := $(BIN)/python -m tests.emulated_device --cap $(CAP) $(EXAMPLE) --device npu --bf16 --fp16_opt_level O2 \
+	--sequence_length 32 --held_out_sequences 4 --max_steps 4 --logging_steps 1
+STOCK_LOG := build/example-capped-stock.log
+
+.PHONY: example example-capped test lint bench
+
+example: $(ENV)
+	$(BIN)/python $(EXAMPLE) --offload_optimizer $(ARGS)
+
+# The same script on an emulated accelerator that is too small for the stock optimizer.
+example-capped: $(ENV)
+	@mkdir -p build
+	@echo "== Without --offload_optimizer, $(CAP) must be too little. The output is in $(STOCK_LOG)."
+	! $(CAPPED) $(ARGS) > $(STOCK_LOG) 2>&1
+	@grep '^MemoryError' $(STOCK_LOG) || { tail -n 30 $(STOCK_LOG); echo "That is no MemoryError."; exit 1; }
+	@echo "== With --offload_optimizer, it must train."
+	$(CAPPED) --offload_optimizer $(ARGS)
+
+test: $(ENV)
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(ENV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(ENV) $(PEERS)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(ENV): setup.py requirements.txt
+	python3 -m venv .venv
+	$(BIN)/python -m pip install -e ".[cpu,dev]"
+	touch $@
+
+$(PEERS): benchmarks/requirements.txt
+	python3 -m venv .venv-peers
+	.venv-peers/bin/python -m pip install -r $<
+	touch $@
