@@ -1,0 +1,23 @@
+"""One process holds both devices: the emulated accelerator is registered before Paddle is imported."""
+
+import os
+
+import pytest
+
+from tests import emulated_device
+
+os.environ.update(emulated_device.environment())
+
+import paddle
+
+
+@pytest.fixture(autouse=True)
+def cpu():
+    paddle.set_device("cpu")
+
+
+@pytest.fixture
+def npu(cpu):
+    paddle.set_device("npu")
+    yield
+    paddle.set_device("cpu")

@@ -1,0 +1,46 @@
+"""The flags, and how they become callbacks in any trainer."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainer_plugins.callbacks import offload
+from trainer_plugins.compat import trainers
+from trainer_plugins.step.options import DEFAULT_BUCKET_MB, check_bucket
+
+_CALLBACKS = {"offload_optimizer": offload.OffloadCallback}
+_PREFIX = "trainer_plugins."
+
+for _flag, _callback in _CALLBACKS.items():
+    trainers.register_integration(_PREFIX + _flag, _callback)
+
+
+def _option(default: Any, text: str) -> Any:
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass
+class TrainingArguments(trainers.TrainingArguments):
+    """PaddleNLP's arguments with the flags of this package, which also take effect in the stock `Trainer`."""
+
+    offload_optimizer: bool = _option(False, "Keep the optimizer's moments and master weights in host memory.")
+    offload_update: str = _option("auto", "Where offloaded state is updated: auto, host or device.")
+    optimizer_bucket_mb: float = _option(DEFAULT_BUCKET_MB, "The most that one transfer moves, in MiB.")
+
+    def __post_init__(self) -> None:
+        check_bucket(self.optimizer_bucket_mb)
+        offload.from_flags(self)
+        if self.offload_optimizer:
+            offload.refuse_rivals(self)
+        super().__post_init__()
+        self._list_callbacks()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if (name in _CALLBACKS or name == "report_to") and all(flag in vars(self) for flag in _CALLBACKS):
+            self._list_callbacks()
+
+    def _list_callbacks(self) -> None:
+        """`report_to` is the one argument through which a stock trainer takes callbacks."""
+        if isinstance(self.report_to, list) and self.report_to not in (["all"], ["none"]):
+            ours = [_PREFIX + flag for flag in _CALLBACKS if getattr(self, flag)]
+            vars(self)["report_to"] = ours + [name for name in self.report_to if not name.startswith(_PREFIX)]

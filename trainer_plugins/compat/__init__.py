@@ -1,0 +1,1 @@
+"""Every private name and version difference of Paddle and its trainers."""

@@ -1,0 +1,40 @@
+"""A parameter's gradient, wherever Paddle keeps it, and the operators that measure one."""
+
+from collections.abc import Sequence
+
+import paddle
+from paddle import _C_ops
+from paddle.base import core
+from paddle.nn import clip
+
+from trainer_plugins.compat.tensors import Tensor, dtype_name
+
+
+def has_main_grad(param: Tensor) -> bool:
+    """Under `amp_master_grad`, a hook moves the gradient to `param.main_grad`, in fp32."""
+    return hasattr(param, "main_grad")
+
+
+def expected_dtype(param: Tensor) -> str:
+    return "float32" if has_main_grad(param) else dtype_name(param.dtype)
+
+
+def read(params: Sequence[Tensor], main: bool) -> list[Tensor | None]:
+    """The gradients of `params`, with None for a frozen one."""
+    if main:
+        return [None if param.stop_gradient else param.main_grad for param in params]
+    return core.eager.get_all_grads(params)
+
+
+def squared_norm(gradient: Tensor) -> Tensor:
+    """As the stock clip computes it: of shape [1], and in the gradient's type unless the user asked for fp32."""
+    if gradient.is_selected_rows():
+        gradient = clip.merge_selected_rows(gradient)._get_tensor_from_selected_rows()
+    return clip._squared_l2_norm(gradient)
+
+
+def scaled(gradient: Tensor, factor: float) -> Tensor:
+    """In place, unless the gradient is sparse."""
+    if gradient.is_selected_rows():
+        return paddle.scale(gradient, factor)
+    return _C_ops.scale_(gradient, factor, 0.0, True)

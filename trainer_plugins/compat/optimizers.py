@@ -1,0 +1,146 @@
+"""An optimizer's wrappers, groups and options, and a call of its own operator."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+from paddle.base.layer_helper import LayerHelper
+
+from trainer_plugins.compat.tensors import Tensor
+
+Optimizer = paddle.optimizer.Optimizer
+APPLY = "_apply_optimize"  # every wrapper and every `step` hands its gradients to this method
+_REPLACED = (APPLY, "_create_optimization_pass", "append_regularization_ops")
+_ABSENT = object()
+
+
+@dataclass(eq=False)
+class Group:
+    params: list[Tensor]
+    options: dict[str, Any] | None  # the optimizer's own dict, or None for a plain list of parameters
+
+    def argument(self, params: Any) -> Any:
+        """`params` in the form that the optimizer's methods expect for this group."""
+        return params if self.options is None else {**self.options, "params": params}
+
+
+def chain(optimizer: Any) -> list[Any]:
+    """The wrappers around an optimizer, outermost first, and the optimizer last."""
+    own = vars(optimizer)
+    inner = own.get("_inner_opt") or own.get("_optim") or own.get("inner_optimizer")
+    return [optimizer, *chain(inner)] if inner is not None else [optimizer]
+
+
+def merges_groups(optimizer: Any) -> bool:
+    """The wrapper of `amp_master_grad` passes all groups on as one list, which then has the optimizer's options."""
+    return any(type(wrapper).__name__ == "MixPrecisionOptimizer" for wrapper in chain(optimizer))
+
+
+def groups(optimizer: Optimizer, merged: bool) -> list[Group]:
+    """The groups as the stock step sees them."""
+    entries = optimizer._param_groups
+    if not entries or not isinstance(entries[0], dict):
+        return [Group(entries, None)]
+    if merged:
+        return [Group([param for entry in entries for param in entry["params"]], None)]
+    return [Group(entry["params"], entry) for entry in entries]
+
+
+def group_sizes(optimizer: Optimizer) -> list[int]:
+    return [len(group.params) for group in groups(optimizer, False)]
+
+
+def option(optimizer: Optimizer, group: Group, name: str) -> Any:
+    if group.options is None:
+        return getattr(optimizer, "_" + name)
+    return group.options[name] if name in group.options else optimizer._default_dict[name]
+
+
+def decay_filter(optimizer: Optimizer) -> Any:
+    return getattr(optimizer, "_apply_decay_param_fun", None)
+
+
+def rate_ratio(optimizer: Optimizer) -> Any:
+    return getattr(optimizer, "_lr_ratio", None)
+
+
+def unreachable_reason(optimizer: Any) -> str | None:
+    """Why the optimizer's update cannot be run one tensor at a time, if it cannot."""
+    kind = type(optimizer)
+    if not isinstance(optimizer, Optimizer):
+        return f"{kind.__name__} is not a paddle.optimizer.Optimizer"
+    if kind._append_optimize_op is Optimizer._append_optimize_op:
+        return f"{kind.__name__} has no update of one tensor (_append_optimize_op)"
+    for name in _REPLACED:
+        if getattr(kind, name) is not getattr(Optimizer, name):
+            return f"{kind.__name__} overrides {name}, which these flags replace"
+    return None
+
+
+def take_overflow(optimizer: Optimizer) -> Any:
+    """The flag that a loss scaler left for this step, or None if there is no scaler."""
+    return optimizer._get_auxiliary_var("found_inf")
+
+
+def report_overflow(optimizer: Optimizer, overflow: bool) -> None:
+    optimizer._set_auxiliary_var("found_inf", overflow)
+
+
+@contextmanager
+def replaced(owner: Any, **values: Any) -> Iterator[None]:
+    """Sets attributes of an instance for a while."""
+    own = vars(owner)
+    before = {name: own.get(name, _ABSENT) for name in values}
+    own.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is _ABSENT:
+                del own[name]
+            else:
+                own[name] = value
+
+
+def current_block() -> Any:
+    return paddle.base.framework.default_main_program().global_block()
+
+
+def begin_operators(optimizer: Optimizer) -> None:
+    """Puts this step's learning rate on the device."""
+    optimizer.helper = optimizer.helper or LayerHelper(type(optimizer).__name__)
+    optimizer._create_global_learning_rate()
+
+
+def stand_in(weights: Tensor, param: Tensor) -> Tensor:
+    """Dresses a flat run of weights as `param`, whose settings the operator then applies to the whole run."""
+    weights.name = param.name
+    weights.optimize_attr = getattr(param, "optimize_attr", None)
+    weights.regularizer = getattr(param, "regularizer", None)
+    return weights
+
+
+def run_operator(optimizer: Optimizer, group: Group, param: Tensor, gradient: Tensor, ratio: float) -> None:
+    """Regularizes and updates one tensor with the state that the optimizer's tables hold for its name."""
+    # A user's `lr_ratio` may look at a shape, so it has already been asked about the real parameter.
+    fixed = {"_lr_ratio": lambda _: ratio} if rate_ratio(optimizer) else {}
+    with replaced(optimizer, **fixed):
+        gradient = optimizer._create_regularization_of_grad(param, gradient, optimizer.regularization)
+        optimizer._append_optimize_op(current_block(), group.argument((param, gradient)))
+
+
+def finish_operators(optimizer: Optimizer, group: Group, pairs: list[tuple[Tensor, Any]]) -> None:
+    optimizer._finish_update(current_block(), group.argument(pairs))
+
+
+def penalty(regularizer: Any) -> tuple[float, float] | None:
+    """A regularizer's L1 and L2 coefficients, or None if it is of the user's own making."""
+    if regularizer is None:
+        return 0.0, 0.0
+    if type(regularizer) is paddle.regularizer.L1Decay:
+        return float(regularizer._coeff), 0.0
+    if type(regularizer) is paddle.regularizer.L2Decay:
+        return 0.0, float(regularizer._coeff)
+    return None

@@ -1,0 +1,81 @@
+"""Views of tensors, and tensors over NumPy memory. Nothing here launches a kernel."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base import core, data_feeder
+
+from trainer_plugins import dtypes
+
+Tensor = paddle.Tensor
+_Dense = getattr(core, "DenseTensor", None) or core.LoDTensor
+
+
+@cache
+def dtype_name(dtype: Any) -> str:
+    name = data_feeder.convert_dtype(dtype)
+    return "bfloat16" if name == "uint16" else name
+
+
+def count(tensor: Tensor) -> int:
+    """The number of elements. `Tensor.size` takes fifty times as long."""
+    return math.prod(tensor.shape)
+
+
+def view(tensor: Tensor, start: int, length: int, shape: Sequence[int] | None = None) -> Tensor:
+    """Elements of a contiguous tensor, on any place. `Tensor._slice` would copy a host tensor to the device."""
+    flat = _Dense()
+    flat._share_data_with(tensor.get_tensor())
+    flat._set_dims([count(tensor)])
+    part = flat._slice(start, start + length)
+    if shape is not None:
+        part._set_dims(list(shape))
+    result = core.eager.Tensor()
+    result.get_tensor()._share_data_with(part)
+    return result
+
+
+def on_host(tensor: Tensor) -> bool:
+    return tensor.place.is_cpu_place() or tensor.place.is_cuda_pinned_place()
+
+
+def from_array(array: np.ndarray) -> Tensor:
+    """A host tensor over the array's memory, which it keeps alive."""
+    return core.eager.Tensor(value=array, place=core.CPUPlace(), zero_copy=True)
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """A flat array over a host tensor's memory, which it keeps alive."""
+    if not on_host(tensor):
+        raise ValueError(f"The host cannot read memory of {tensor.place}.")
+    dtype = dtype_name(tensor.dtype)
+    memory: Any = (ctypes.c_byte * (count(tensor) * dtypes.itemsize(dtype))).from_address(tensor.data_ptr())
+    memory.owner = tensor
+    return np.frombuffer(memory, dtypes.numeric(dtype))
+
+
+def copy(target: Tensor, source: Tensor, limit: int, blocking: bool = True) -> None:
+    """Copies between contiguous tensors of one type and size, at most `limit` bytes at a time."""
+    total, step = count(source), max(1, limit // source.element_size())
+    if total != count(target):  # Paddle would write past the end of a view
+        raise ValueError(f"Cannot copy {total} elements into {count(target)}.")
+    for start in range(0, total, step):
+        length = min(step, total - start)
+        whole = length == total and target.shape == source.shape and target.stop_gradient and source.stop_gradient
+        into, out_of = (target, source) if whole else (view(target, start, length), view(source, start, length))
+        into.copy_(out_of, blocking)
+
+
+def replace_memory(tensor: Tensor, source: Tensor) -> None:
+    """Makes `tensor` use the memory of a contiguous `source`, keeping its identity, shape and attributes."""
+    reshaped = view(source, 0, count(tensor), tensor.shape)
+    tensor.get_tensor()._share_data_with(reshaped.get_tensor())
+
+
+def shaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    return view(tensor, 0, count(tensor), shape)

@@ -1,0 +1,1 @@
+"""Hot loops over raw host memory. NumPy and numba only."""

@@ -1,0 +1,81 @@
+"""Adam (Kingma and Ba, 2015), AdamW (Loshchilov and Hutter, 2019) and AMSGrad (Reddi et al., 2018) in one pass.
+
+g = clamp(gradient * scale, low, high) + l2 * w + l1 * sign(w)
+m = beta1 * m + (1 - beta1) * g
+v = beta2 * v + (1 - beta2) * g * g
+w = keep * w - rate * m / (sqrt(v) + epsilon)
+
+The caller folds the bias corrections into `rate` and `epsilon`. AMSGrad divides by the largest `v` so far.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trainer_plugins.kernels import threads
+from trainer_plugins.kernels.elements import TOKENS, load, round_to, store
+from trainer_plugins.kernels.threads import claim, kernel
+
+
+class Coefficients(NamedTuple):
+    """An array each, with a value for every parameter."""
+
+    scale: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    l1: np.ndarray
+    l2: np.ndarray
+    beta1: np.ndarray
+    beta2: np.ndarray
+    keep: np.ndarray
+    rate: np.ndarray
+    epsilon: np.ndarray
+
+
+class Operand(NamedTuple):
+    addresses: np.ndarray  # one a row
+    dtype: str
+
+
+@kernel()
+def _adam(
+    cursor: Any, params: Any, lengths: Any, at: Any, table: Any, grad: Any, weight: Any, master: Any, largest: Any
+) -> None:
+    # The last four are tokens. None for `master` or `largest` compiles that operand's code away.
+    state, one = table[0], table.dtype.type(1)
+    while (row := claim(cursor)) < len(params):
+        scale, low, high, l1, l2, beta1, beta2, keep, rate, epsilon = table[:, params[row]]
+        at_grad, at_weight, at_m, at_v, at_master, at_largest = at[:, row]
+        for i in range(lengths[row]):
+            w = load(at_weight, i, weight) if master is None else load(at_master, i, master)
+            g = round_to(load(at_grad, i, grad) * scale, grad)
+            g = low if g < low else high if g > high else g
+            g += l2 * w + (l1 if w > 0 else -l1 if w < 0 else w)
+            m = beta1 * load(at_m, i, state) + (one - beta1) * g
+            v = beta2 * load(at_v, i, state) + (one - beta2) * g * g
+            store(at_m, i, state, m)
+            store(at_v, i, state, v)
+            if largest is not None:
+                v = max(v, load(at_largest, i, largest))
+                store(at_largest, i, largest, v)
+            w = keep * w - rate * (m / (np.sqrt(v) + epsilon))
+            store(at_weight, i, weight, w)
+            if master is not None:
+                store(at_master, i, master, w)
+
+
+def adam(
+    params: np.ndarray,
+    lengths: np.ndarray,
+    coefficients: np.ndarray,
+    grad: Operand,
+    weight: Operand,
+    moment1: Operand,
+    moment2: Operand,
+    master: Operand | None,
+    largest: Operand | None,
+) -> None:
+    """Updates rows in place. `coefficients` is `Coefficients` stacked, in the moments' type."""
+    at = np.array([(operand or grad).addresses for operand in (grad, weight, moment1, moment2, master, largest)])
+    tokens = [operand and TOKENS[operand.dtype] for operand in (grad, weight, master, largest)]
+    threads.run(_adam, int(lengths.sum()), params, lengths, at, coefficients, *tokens)

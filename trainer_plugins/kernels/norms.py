@@ -1,0 +1,26 @@
+"""Squared norms of rows."""
+
+from typing import Any
+
+import numpy as np
+
+from trainer_plugins.kernels import threads
+from trainer_plugins.kernels.elements import TOKENS, load
+from trainer_plugins.kernels.threads import claim, kernel
+
+
+@kernel("reassoc")
+def _squares(cursor: Any, addresses: Any, lengths: Any, token: Any, sums: Any) -> None:
+    while (row := claim(cursor)) < len(lengths):
+        at, total = addresses[row], sums.dtype.type(0)
+        for i in range(lengths[row]):
+            value = load(at, i, token)
+            total += value * value
+        sums[row] = total
+
+
+def squared_norms(addresses: np.ndarray, lengths: np.ndarray, dtype: str) -> np.ndarray:
+    """A sum for each row. It does not depend on the number of threads."""
+    sums = np.empty(len(lengths), np.float64 if dtype == "float64" else np.float32)
+    threads.run(_squares, int(lengths.sum()), addresses, lengths, TOKENS[dtype], sums)
+    return sums

@@ -1,0 +1,1 @@
+"""The replacement optimizer step and its stages."""

@@ -1,0 +1,51 @@
+"""Refusals that come before the first step."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import psutil
+
+from trainer_plugins.compat import devices, slots, tensors
+from trainer_plugins.kernels.threads import local_ranks
+from trainer_plugins.log import size_text
+from trainer_plugins.step.plan import Plan
+
+_OTHER_MODEL = (
+    "The checkpoint's optimizer state belongs to another model or optimizer: {}. Resume from a checkpoint of this "
+    "model, or pass --ignore_load_lr_and_optim to start with new state."
+)
+
+
+def check_host_memory(plan: Plan) -> None:
+    wanted = sum(lane.state_bytes for lane in plan.lanes if lane.traits.offloaded or devices.kind() == "cpu")
+    present = slots.Tables(plan.optimizer).contents().values()
+    held = sum(
+        tensors.count(t) * t.element_size() for t in present if isinstance(t, tensors.Tensor) and tensors.on_host(t)
+    )
+    needed, available = wanted * local_ranks(), psutil.virtual_memory().available + held * local_ranks()
+    if needed > available:
+        raise MemoryError(
+            f"The optimizer state needs {size_text(needed)} of host memory, and {size_text(available)} is available. "
+            "Free some memory, or keep a part of the state on the device with param.is_offload_opt = False."
+        )
+
+
+def check_saved_state(plan: Plan, saved: Mapping[str, Any]) -> None:
+    """`saved` holds tensors by `Slot.key`."""
+    for key, value in saved.items():
+        slot = plan.slots.get(key)
+        if slot is None:
+            # A unified checkpoint lists fp32 weights among the master weights, and XPU builds add scale values.
+            if not key.endswith(("_fp32_master_0", ".SCALE_VALUE")) and key != "StructuredToParameterName@@":
+                raise ValueError(_OTHER_MODEL.format(f"nothing here has the state {key}"))
+        elif tuple(value.shape) != slot.shape:
+            raise ValueError(_OTHER_MODEL.format(f"{key} has shape {list(value.shape)}, not {list(slot.shape)}"))
+    for member in (member for lane in plan.lanes for member in lane.members):
+        keys = [slot.key for slot in member.slots if slot.name != slots.MASTER]
+        missing = [key for key in keys if key not in saved]
+        if 0 < len(missing) < len(keys):
+            raise ValueError(_OTHER_MODEL.format(f"it lacks {missing[0]}"))
+
+
+def refuse_missing_state(name: str) -> None:
+    raise ValueError(_OTHER_MODEL.format(f"it has no state for {name}"))

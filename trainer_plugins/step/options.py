@@ -1,0 +1,38 @@
+"""What the callbacks ask of the step."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+
+UPDATES = ("auto", "host", "device")
+DEFAULT_BUCKET_MB = 32.0
+
+
+@dataclass(frozen=True)
+class Offload:
+    update: str = "auto"
+    bucket_mb: float | None = None  # None leaves it to `Options.default_bucket_mb`
+
+    def __post_init__(self) -> None:
+        if self.update not in UPDATES:
+            raise ValueError(f"Unknown --offload_update mode {self.update!r}. Use one of {', '.join(UPDATES)}.")
+        check_bucket(self.bucket_mb)
+
+
+@dataclass(frozen=True)
+class Options:
+    offload: Offload | None = None
+    default_bucket_mb: float = DEFAULT_BUCKET_MB
+    merged_groups: bool = False  # see `optimizers.merges_groups`
+
+    @property
+    def bucket_bytes(self) -> int:
+        return int((self.offload and self.offload.bucket_mb or self.default_bucket_mb) * 2**20)
+
+
+def check_bucket(size: object) -> None:
+    if size is not None and (isinstance(size, bool) or not isinstance(size, Real) or not 0 < float(size) < math.inf):
+        raise ValueError(
+            f"--optimizer_bucket_mb (bucket_mb) must be a positive number of megabytes, not {size!r}. "
+            f"The default is {DEFAULT_BUCKET_MB:g}."
+        )

@@ -1,0 +1,33 @@
+"""Methods replaced on single objects, in a way that can be undone."""
+
+from collections.abc import Callable
+from typing import Any
+
+_ABSENT = object()
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._made: list[tuple[Any, str, Any, Any, list[bool]]] = []
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """From now on `owner.name(...)` calls `wrapper(original, ...)`. A second call for one method does nothing."""
+        if any(made[0] is owner and made[1] == name for made in self._made):
+            return
+        original, in_force = getattr(owner, name), [True]
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs) if in_force else original(*args, **kwargs)
+
+        self._made.append((owner, name, vars(owner).get(name, _ABSENT), method, in_force))
+        vars(owner)[name] = method
+
+    def undo(self) -> None:
+        """Where other code has since wrapped a method, its wrapper stays, and ours only passes calls on."""
+        while self._made:
+            owner, name, before, method, in_force = self._made.pop()
+            in_force.clear()
+            if vars(owner).get(name) is method:
+                del vars(owner)[name]
+                if before is not _ABSENT:
+                    vars(owner)[name] = before

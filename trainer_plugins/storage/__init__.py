@@ -1,0 +1,1 @@
+"""Where a bucket lives and how it moves."""

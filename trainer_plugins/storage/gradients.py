@@ -1,0 +1,56 @@
+"""Where the gradients are, and which parameters have one."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from trainer_plugins.compat import gradients, tensors
+from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.storage.columns import Column, Separate
+from trainer_plugins.storage.link import Link
+
+SPARSE = "sparse"
+
+
+class UnexpectedGradients(Exception):
+    """Some gradients are sparse or of another type than the layout was made for. `forms` says which, by name."""
+
+    def __init__(self, forms: dict[str, str]) -> None:
+        super().__init__(forms)
+        self.forms = forms
+
+
+class Gradients:
+    """Each gradient in the memory that the backward pass gave it. `form` is their type, or SPARSE."""
+
+    def __init__(self, params: Sequence[Tensor], form: str, link: Link) -> None:
+        self.params, self.form, self._link = params, form, link
+        self.dtype = gradients.expected_dtype(params[0]) if form == SPARSE else form  # as the stock operator gets them
+        self._main = gradients.has_main_grad(params[0])
+        self._found: list[Tensor | None] = []
+        self.column: Column = Separate(self._found, self.dtype, not link.remote)
+
+    def collect(self) -> np.ndarray:
+        """Makes `column` hold this step's gradients, and returns which parameters have one."""
+        found = gradients.read(self.params, self._main)
+        self._check_forms(range(len(found)), found)
+        self._found[:] = [g if g is None or self.form == SPARSE or g.is_contiguous() else g.contiguous() for g in found]
+        return np.array([gradient is not None for gradient in found])
+
+    def end_step(self) -> None:
+        self._found.clear()
+
+    def release(self) -> None:
+        """Leaves plain gradients behind."""
+
+    def _check_forms(self, indices: Sequence[int], found: Sequence[Tensor | None]) -> None:
+        if self.form == SPARSE:
+            return
+        forms = {index: _form(found[index]) for index in indices if found[index] is not None}
+        unexpected = {self.params[index].name: form for index, form in forms.items() if form != self.form}
+        if unexpected:
+            raise UnexpectedGradients(unexpected)
+
+
+def _form(gradient: Tensor) -> str:
+    return SPARSE if gradient.is_selected_rows() else tensors.dtype_name(gradient.dtype)

@@ -1,0 +1,34 @@
+"""Stores hold the large slots of the state, such as moments and master weights, for this rank's shares."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from trainer_plugins.buckets import Bucket, Layout
+from trainer_plugins.compat.slots import Slot
+from trainer_plugins.storage.columns import Blocks, Column
+from trainer_plugins.storage.link import Link
+
+
+class MemoryStore:
+    """State in the memory of the host or of the device."""
+
+    resident = True  # whether `columns` serve a step directly, with no `open` and `close`
+
+    def __init__(self, layout: Layout, slots: Sequence[Slot], link: Link, on_host: bool) -> None:
+        self.on_host = on_host or not link.remote
+        lengths = [block.size // layout.ranks for block in layout.blocks]
+        self.columns = {
+            slot.name: Blocks([link.zeros(n * slot.width, slot.dtype, on_host) for n in lengths], width=slot.width)
+            for slot in slots
+        }
+
+    @contextmanager
+    def visiting(self, buckets: Sequence[Bucket]) -> Iterator[None]:
+        """A step opens and closes `buckets` inside this, in their order."""
+        yield
+
+    def open(self, bucket: Bucket) -> Mapping[str, Column]:
+        return self.columns
+
+    def close(self, bucket: Bucket) -> None:
+        """The bucket's new state is complete in the columns that `open` gave."""

@@ -1,0 +1,68 @@
+"""The device update: state streams through the device, where the optimizer's own operator runs."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+
+from trainer_plugins.buckets import Bucket
+from trainer_plugins.storage.columns import Column, Window
+from trainer_plugins.storage.link import Link, Pairs, Transfer
+from trainer_plugins.updates.lane import Lane
+from trainer_plugins.updates.operator import Operator
+from trainer_plugins.updates.settings import Scales
+
+
+class _Staged(NamedTuple):
+    upload: Transfer
+    gradients: Column
+    state: Mapping[str, Column]
+    write_back: Pairs
+
+
+class DeviceUpdate:
+    """At most three buckets are on the device: one arriving, one being updated and one leaving."""
+
+    def __init__(self, lane: Lane, link: Link) -> None:
+        self._lane, self._link = lane, link
+
+    def apply(self, active: np.ndarray, scales: Scales, ready: Any) -> None:
+        store, link = self._lane.state.store, self._link
+        operator = Operator(self._lane, active, scales)
+        buckets = self._lane.layout.touched(active)
+        leaving: tuple[Bucket, Transfer] | None = None
+        with store.visiting(buckets):
+            coming = self._stage(buckets[0])
+            for turn, bucket in enumerate(buckets):
+                staged = coming
+                if turn + 1 < len(buckets):
+                    coming = self._stage(buckets[turn + 1])
+                staged.upload.precede_compute()
+                operator(bucket, staged.gradients, staged.state)
+                download = link.download(staged.write_back, link.mark() if staged.write_back else None)
+                self._retire(leaving)
+                leaving = bucket, download
+                staged.upload.wait()
+            self._retire(leaving)
+        operator.finish()
+
+    def _retire(self, leaving: tuple[Bucket, Transfer] | None) -> None:
+        if leaving is not None:
+            leaving[1].wait()
+            self._lane.state.store.close(leaving[0])
+
+    def _stage(self, bucket: Bucket) -> _Staged:
+        pairs: Pairs = []
+        state = {name: self._on_device(c, bucket, pairs) for name, c in self._lane.state.store.open(bucket).items()}
+        write_back = [(source, target) for target, source in pairs]
+        gradients = self._on_device(self._lane.gradients.column, bucket, pairs)
+        # Kernels already launched may still be using the memory that was just allocated.
+        return _Staged(self._link.upload(pairs, self._link.mark() if pairs else None), gradients, state, write_back)
+
+    def _on_device(self, column: Column, bucket: Bucket, pairs: Pairs) -> Column:
+        if not (column.on_host and self._link.remote):
+            return column
+        source = column.view(bucket.share)
+        pairs.append((paddle.empty(source.shape, column.dtype), source))
+        return Window(pairs[-1][0], bucket.share, source.shape[0] // bucket.share.length)

@@ -1,0 +1,72 @@
+"""The host update: gradients come down, one kernel does everything, and the weights go back up."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from trainer_plugins.buckets import Bucket
+from trainer_plugins.compat.slots import MASTER
+from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.storage.columns import Column, Window
+from trainer_plugins.storage.link import Link, Transfer, wait_for
+from trainer_plugins.updates.adam import AdamKernel
+from trainer_plugins.updates.lane import Lane
+from trainer_plugins.updates.settings import Scales
+
+KERNELS = {"adam": partial(AdamKernel, decoupled=False), "adamw": partial(AdamKernel, decoupled=True)}
+DEPTH = 3  # one bucket comes down while one is updated and one goes up
+
+
+class HostUpdate:
+    def __init__(self, lane: Lane, link: Link) -> None:
+        self._lane, self._link = lane, link
+        self._kernel = KERNELS[str(lane.rule.kernel)]
+        self._buffers: dict[tuple[str, int], Tensor] = {}
+
+    def apply(self, active: np.ndarray, scales: Scales, ready: Any) -> None:
+        """Updates the parameters of the mask `active`. Their gradients are final once the event `ready` has passed."""
+        lane, store = self._lane, self._lane.state.store
+        kernel = self._kernel(lane.settings, lane.state.powers, scales)
+        if not self._link.remote and store.resident:
+            kernel(lane.layout.table, active, lane.gradients.column, lane.weights.column, store.columns)
+            return
+        buckets, kinds = lane.layout.touched(active), active - 1
+        uploads: list[Transfer] = []
+        with store.visiting(buckets):
+            coming = self._fetch(buckets[0], 0, kinds, ready)
+            for turn, bucket in enumerate(buckets):
+                download, gradients, weights = coming
+                if turn + 1 < len(buckets):
+                    if turn + 1 >= DEPTH:
+                        uploads[turn + 1 - DEPTH].wait()  # its buffers are the next to be filled
+                    coming = self._fetch(buckets[turn + 1], turn + 1, kinds, ready)
+                download.wait()
+                kernel(bucket.table, active, gradients, weights, store.open(bucket))
+                store.close(bucket)
+                uploads.append(self._link.upload(_copies(lane.weights.column, weights, bucket, kinds), ready))
+        wait_for(uploads)
+
+    def _fetch(self, bucket: Bucket, turn: int, kinds: np.ndarray, ready: Any) -> tuple[Transfer, Column, Column]:
+        lane = self._lane
+        gradients = self._on_host("gradients", lane.gradients.column, bucket, turn)
+        weights = self._on_host("weights", lane.weights.column, bucket, turn)
+        pairs = _copies(gradients, lane.gradients.column, bucket, kinds)
+        if MASTER not in lane.state.store.columns:
+            # A host copy would save this, and would miss any change that other code makes to the weights.
+            pairs += _copies(weights, lane.weights.column, bucket, kinds)
+        return self._link.download(pairs, ready), gradients, weights
+
+    def _on_host(self, name: str, column: Column, bucket: Bucket, turn: int) -> Column:
+        if column.on_host:
+            return column
+        key = name, turn % DEPTH
+        if key not in self._buffers:
+            self._buffers[key] = self._link.host_zeros(self._lane.layout.largest_share, column.dtype)
+        return Window(self._buffers[key], bucket.share)
+
+
+def _copies(target: Column, source: Column, bucket: Bucket, kinds: np.ndarray) -> list[tuple[Tensor, Tensor]]:
+    if target is source:
+        return []
+    return [(target.view(run), source.view(run)) for run in bucket.runs(kinds, target.joined and source.joined)]

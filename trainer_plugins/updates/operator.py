@@ -1,0 +1,85 @@
+"""Runs the optimizer's own operator on a bucket that is on the device."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import paddle
+
+from trainer_plugins.buckets import Bucket, Span
+from trainer_plugins.compat import gradients, optimizers, tensors
+from trainer_plugins.compat.slots import Slot, Tables
+from trainer_plugins.compat.tensors import Tensor, shaped
+from trainer_plugins.storage.columns import Column, Separate
+from trainer_plugins.updates.lane import Lane
+from trainer_plugins.updates.settings import Scales
+
+
+class Operator:
+    """One step. An elementwise operator runs once on each run of parameters that it treats alike."""
+
+    def __init__(self, lane: Lane, active: np.ndarray, scales: Scales) -> None:
+        self._lane, self._active, self._scales = lane, active, scales
+        self._optimizer, self._tables = lane.settings.optimizer, Tables(lane.settings.optimizer)
+        traits = np.column_stack([lane.settings.kinds(), *scales, *lane.state.powers.values()])
+        changes = np.concatenate([[False], (traits[1:] != traits[:-1]).any(axis=1)])
+        self._kinds = np.where(active, changes.cumsum(), -1)
+        self._ratios = lane.settings.ratios()
+        self._done: list[tuple[int, Tensor]] = []
+        optimizers.begin_operators(self._optimizer)
+
+    def __call__(self, bucket: Bucket, grads: Column, state: Mapping[str, Column]) -> None:
+        lane = self._lane
+        if lane.rule.elementwise:
+            for run in bucket.runs(self._kinds, grads.joined and lane.weights.column.joined):
+                self._update_run(run, grads, state)
+        else:
+            for param in bucket.members[self._active[bucket.members]]:
+                self._update_tensor(lane.layout.places[param], grads, state)
+
+    def finish(self) -> None:
+        """Lets an optimizer that works on whole tensors end its step. For the others, the step advances the powers."""
+        settings = self._lane.settings
+        for number in np.unique(settings.group_of[[param for param, _ in self._done]]):
+            pairs = [(settings.params[param], g) for param, g in self._done if settings.group_of[param] == number]
+            optimizers.finish_operators(self._optimizer, settings.groups[number], pairs)
+
+    def _update_run(self, run: Span, grads: Column, state: Mapping[str, Column]) -> None:
+        lane = self._lane
+        # The operator advances the powers that it is given, and a parameter may span several calls: it gets copies.
+        shown = [
+            (slot, state[slot.name].view(run) if slot.width else self._power(slot, run.param))
+            for slot in lane.state.slots[run.param]
+        ]
+        weights = optimizers.stand_in(lane.weights.column.view(run), lane.settings.params[run.param])
+        self._run(run.param, weights, grads.view(run), shown)
+
+    def _update_tensor(self, place: Span, grads: Column, state: Mapping[str, Column]) -> None:
+        lane, param = self._lane, self._lane.settings.params[place.param]
+        shown = [
+            (
+                slot,
+                shaped(state[slot.name].view(place), slot.shape) if slot.width else lane.state.small(place.param, slot),
+            )
+            for slot in lane.state.slots[place.param]
+        ]
+        gradient = grads.tensors[place.param] if isinstance(grads, Separate) else shaped(grads.view(place), param.shape)
+        self._run(place.param, param, gradient, shown)
+        # A window's memory must not outlive its bucket, and `_finish_update` only asks whether there is a gradient.
+        self._done.append((place.param, gradient if grads is lane.gradients.column else param))
+
+    def _power(self, slot: Slot, param: int) -> Tensor:
+        value = self._lane.state.powers[slot.name][param : param + 1].copy()
+        return tensors.from_array(value) if slot.on_cpu else paddle.to_tensor(value)
+
+    def _run(self, param: int, weights: Tensor, gradient: Tensor, shown: list[tuple[Slot, Tensor]]) -> None:
+        lane = self._lane
+        factor, low, high = (float(values[param]) for values in self._scales)
+        if factor != 1:
+            gradient = gradients.scaled(gradient, factor)
+        if (low, high) != (-np.inf, np.inf):
+            gradient = paddle.clip(gradient, low, high)
+        if tensors.dtype_name(gradient.dtype) != lane.gradients.dtype:
+            gradient = gradient.astype(lane.gradients.dtype)
+        group = lane.settings.groups[lane.settings.group_of[param]]
+        with self._tables.showing(shown):
+            optimizers.run_operator(self._optimizer, group, weights, gradient, float(self._ratios[param]))
