@@ -43,4 +43,4 @@ class TrainingArguments(trainers.TrainingArguments):
         """`report_to` is the one argument through which a stock trainer takes callbacks."""
         if isinstance(self.report_to, list) and self.report_to not in (["all"], ["none"]):
             ours = [_PREFIX + flag for flag in _CALLBACKS if getattr(self, flag)]
-            vars(self)["report_to"] = ours + [name for name in self.report_to if not name.startswith(_PREFIX)]
+            super().__setattr__("report_to", ours + [name for name in self.report_to if not name.startswith(_PREFIX)])

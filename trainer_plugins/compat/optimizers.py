@@ -7,10 +7,10 @@ from typing import Any
 
 import paddle
 from paddle.base.layer_helper import LayerHelper
+from paddle.optimizer import Optimizer
 
 from trainer_plugins.compat.tensors import Tensor
 
-Optimizer = paddle.optimizer.Optimizer
 APPLY = "_apply_optimize"  # every wrapper and every `step` hands its gradients to this method
 _REPLACED = (APPLY, "_create_optimization_pass", "append_regularization_ops")
 _ABSENT = object()

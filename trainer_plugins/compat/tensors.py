@@ -7,12 +7,11 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import paddle
+from paddle import Tensor
 from paddle.base import core, data_feeder
 
 from trainer_plugins import dtypes
 
-Tensor = paddle.Tensor
 _Dense = getattr(core, "DenseTensor", None) or core.LoDTensor
 
 

@@ -43,7 +43,10 @@ def _adam(
 ) -> None:
     # The last four are tokens. None for `master` or `largest` compiles that operand's code away.
     state, one = table[0], table.dtype.type(1)
-    while (row := claim(cursor)) < len(params):
+    while True:
+        row = claim(cursor)
+        if row >= len(params):
+            return
         scale, low, high, l1, l2, beta1, beta2, keep, rate, epsilon = table[:, params[row]]
         at_grad, at_weight, at_m, at_v, at_master, at_largest = at[:, row]
         for i in range(lengths[row]):

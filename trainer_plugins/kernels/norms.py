@@ -11,7 +11,10 @@ from trainer_plugins.kernels.threads import claim, kernel
 
 @kernel("reassoc")
 def _squares(cursor: Any, addresses: Any, lengths: Any, token: Any, sums: Any) -> None:
-    while (row := claim(cursor)) < len(lengths):
+    while True:
+        row = claim(cursor)
+        if row >= len(lengths):
+            return
         at, total = addresses[row], sums.dtype.type(0)
         for i in range(lengths[row]):
             value = load(at, i, token)

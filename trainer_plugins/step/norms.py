@@ -52,4 +52,4 @@ def _read(vectors: list[Tensor], link: Link) -> list[np.ndarray]:
         common = "float64" if any(vector.dtype == paddle.float64 for vector in vectors) else "float32"
         joined = paddle.concat([vector.astype(common) for vector in vectors])
     values = tensors.as_array(link.to_host(joined)).astype(np.float64)
-    return np.split(values, np.cumsum([vector.shape[0] for vector in vectors[:-1]], dtype=int))
+    return np.split(values, np.cumsum([vector.shape[0] for vector in vectors[:-1]], dtype=np.int64))

@@ -27,7 +27,7 @@ class Options:
 
     @property
     def bucket_bytes(self) -> int:
-        return int((self.offload and self.offload.bucket_mb or self.default_bucket_mb) * 2**20)
+        return int(((self.offload and self.offload.bucket_mb) or self.default_bucket_mb) * 2**20)
 
 
 def check_bucket(size: object) -> None:

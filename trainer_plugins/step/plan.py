@@ -19,7 +19,7 @@ from trainer_plugins.updates.rules import Rule, rule_for
 from trainer_plugins.updates.settings import Settings
 
 _MOST_BUCKETS = 200_000  # more take minutes to lay out, and seconds of Python at every step
-_STAGED_BUCKETS = 1.5  # the state of one bucket, of which three are on the device with the operator's temporaries
+_STAGED_BUCKETS = 1.25  # the state of one bucket, of which three are on the device with the operator's temporaries
 
 
 class Member(NamedTuple):

@@ -16,7 +16,7 @@ def _offload(plan: Plan) -> str:
     updates = {"the fused host update" if lane.on_host else f"{name}'s own operator" for lane in offloaded or kept}
     how = " and ".join(sorted(updates)) or "no update"
     if devices.kind() == "cpu":
-        return f"training is on the CPU, so there is nothing to move; {_size(plan.lanes)} of {name} state gets {how} in place."
+        return f"on the CPU there is nothing to move; {_size(plan.lanes)} of {name} state gets {how} in place."
     moved = sum(lane.state_bytes for lane in offloaded)
     return (
         f"{_size(offloaded)} of {name} state lives in host memory and gets {how}, which frees {moved:,} bytes on "
