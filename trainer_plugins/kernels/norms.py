@@ -12,8 +12,8 @@ from trainer_plugins.kernels.threads import claim, kernel
 @kernel("reassoc")
 def _squares(cursor: Any, addresses: Any, lengths: Any, token: Any, sums: Any) -> None:
     while True:
-        row = claim(cursor)
-        if row >= len(lengths):
+        row = len(lengths) - 1 - claim(cursor)  # backwards, so that the update finds its first rows in the cache
+        if row < 0:
             return
         at, total = addresses[row], sums.dtype.type(0)
         for i in range(lengths[row]):
