@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.settings import Settings
+from benchmarks.shapes import Shape
 
 # Intel's OpenMP threads spin for 0.2 s after their work, which would take cores from the next turn.
 PAUSE_SECONDS = 0.25
@@ -65,14 +66,14 @@ def environment(python: Path, threads: int) -> dict[str, str]:
 
 
 @contextmanager
-def started(contender: Contender, size: int, settings: Settings) -> Iterator[TakeTurn]:
+def started(contender: Contender, shapes: list[Shape], settings: Settings) -> Iterator[TakeTurn]:
     """Start a contender and wait until it is warm. It then computes only while it is asked for a turn."""
     python = settings.peers.absolute() / "bin/python" if contender.in_peer_environment else Path(sys.executable)
     log_path = settings.output / f"{contender.workload.replace(':', '.')}.log"
     with (
         log_path.open("w") as log,
         subprocess.Popen(
-            [python, "-m", "benchmarks.worker", json.dumps([contender.workload, size, contender.options])],
+            [python, "-m", "benchmarks.worker", json.dumps([contender.workload, shapes, contender.options])],
             cwd=Path(__file__).parent.parent,
             env=environment(python, settings.threads),
             stdin=subprocess.PIPE,

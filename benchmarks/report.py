@@ -55,7 +55,7 @@ class Table:
 
 def summarize(turns: list[Turn]) -> str:
     seconds = statistics.median(turn.seconds for turn in turns)
-    return f"{seconds * 1000:.1f} ({statistics.median(turn.cores for turn in turns):.1f})"
+    return f"{seconds * 1000:.{1 if seconds > 0.01 else 2}f} ({statistics.median(turn.cores for turn in turns):.1f})"
 
 
 def describe_machine(threads: int) -> str:

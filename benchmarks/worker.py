@@ -11,7 +11,6 @@ import sys
 import time
 
 from benchmarks.contenders import Workload
-from benchmarks.shapes import transformer_shapes
 
 WARM_UP_STEPS = 2
 TURN_SECONDS = 0.7
@@ -41,8 +40,8 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
 
-    name, size, options = json.loads(sys.argv[1])
-    workload = pkgutil.resolve_name(f"benchmarks.contenders.{name}")(transformer_shapes(size), **options)
+    name, shapes, options = json.loads(sys.argv[1])
+    workload = pkgutil.resolve_name(f"benchmarks.contenders.{name}")([tuple(shape) for shape in shapes], **options)
     for _ in range(WARM_UP_STEPS):
         time_step(workload)
     print(json.dumps("ready"), file=replies)

@@ -1,5 +1,7 @@
 """A bare training loop with given gradients, for comparing our step with the stock optimizer's."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import paddle
 
@@ -26,16 +28,16 @@ def backward(params, step, used=None):
             param.scale(1.0).backward(paddle.to_tensor(gradient).astype(param.dtype))
 
 
-def begin(optimizer, callbacks):
+def begin(optimizer, callbacks, bucket_mb=32):
     for callback in callbacks:
-        callback.on_train_begin(None, None, None, optimizer=optimizer)
+        callback.on_train_begin(SimpleNamespace(optimizer_bucket_mb=bucket_mb), None, None, optimizer=optimizer)
 
 
-def run(make, callbacks=(), used=(None,) * 4, release=False, between=None, **form):
+def run(make, callbacks=(), used=(None,) * 4, release=False, between=None, bucket_mb=32, **form):
     """The weights and state after a step for each entry of `used`."""
     params = parameters(**form)
     optimizer = make(params)
-    begin(optimizer, callbacks)
+    begin(optimizer, callbacks, bucket_mb)
     for step, indices in enumerate(used):
         backward(params, step, indices)
         optimizer.step()

@@ -9,7 +9,7 @@ from tests.support import TINY, assert_close, llama, make_trainer, outcome, stat
 from trainer_plugins import OffloadCallback, Trainer
 
 SAVING = {"save_strategy": "steps", "save_steps": 2}
-MODES = {"offload": {"offload_optimizer": True, "offload_update": "device"}}
+MODES = {"offload": {"offload_optimizer": True, "offload_update": "device"}, "flatten": {"flatten_param_grads": True}}
 
 
 @pytest.mark.parametrize("unified", [False, True], ids=["plain", "unified"])

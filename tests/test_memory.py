@@ -1,9 +1,12 @@
 """Device bytes a parameter, on the emulated accelerator with the small Llama."""
 
+import paddle
 import pytest
 
 from tests import emulated_device as emu
+from tests import loops
 from tests.support import SMALL, Calls, llama, make_trainer, parameter_count
+from trainer_plugins import NpuFlattenCallback
 
 BF16 = {"bf16": True, "fp16_opt_level": "O2"}
 BUCKET = 2**18
@@ -66,3 +69,42 @@ def test_working_memory_stays_within_eight_buckets(npu, tmp_path, optim):
     flags = {"offload_optimizer": True, "offload_update": "device", "optimizer_bucket_mb": BUCKET / 2**20}
     make_trainer(tmp_path, lambda: llama(SMALL), [probe], optim=optim, max_steps=2, **flags).train()
     assert BUCKET < max(extra) <= 8 * BUCKET
+
+
+@pytest.mark.parametrize("precision", [{}, BF16, {"fp16": True, "fp16_opt_level": "O2", "scale_loss": 8.0}], ids=str)
+def test_flattening_launches_a_tenth_of_the_kernels_in_the_same_memory(measure, precision):
+    flags = {"optimizer_bucket_mb": 32, "save_strategy": "steps", "save_steps": 2, **precision}
+    stock, flat = measure(**flags), measure(flatten_param_grads=True, **flags)
+    assert flat["kernels"] <= stock["kernels"] / 10
+    assert flat["peak"] <= 1.03 * stock["peak"]
+    assert measure("checkpoint-2", flatten_param_grads=True, **flags)["peak"] <= 1.03 * stock["peak"]
+
+
+def test_flattening_adds_nothing_to_offloads_peak(measure):
+    assert measure(offload_optimizer=True, flatten_param_grads=True, **BF16)["peak"] <= 4.45
+
+
+def flat_step_counters(shapes, scaler=None):
+    params = loops.parameters(shapes)
+    clip = paddle.nn.ClipGradByGlobalNorm(1.0)
+    optimizer = paddle.optimizer.AdamW(parameters=params, grad_clip=clip, apply_decay_param_fun=lambda n: n[-1] < "5")
+    callback = NpuFlattenCallback()
+    loops.begin(optimizer, [callback])
+    for step in range(2):
+        loops.backward(params, step)
+        callback.on_optimizer_begin(None, None, None, optimizer=optimizer, scaler=scaler)
+        emu.reset_counters()
+        (scaler.step(optimizer), scaler.update()) if scaler else optimizer.step()
+        optimizer.clear_grad()
+    print(len(shapes), emu.counters())
+    return emu.counters()
+
+
+def test_kernels_do_not_grow_with_the_number_of_tensors(npu):
+    few, many = flat_step_counters([(100, 64)] * 75), flat_step_counters([(10, 64)] * 750)
+    assert many["kernels"] <= 2 * few["kernels"]
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_flat_step_waits_for_the_device_once(npu, scaled):
+    assert flat_step_counters([(10, 64)] * 20, paddle.amp.GradScaler() if scaled else None)["host_waits"] == 1

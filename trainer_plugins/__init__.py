@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trainer_plugins.arguments import TrainingArguments
+    from trainer_plugins.callbacks.flatten import NpuFlattenCallback
     from trainer_plugins.callbacks.offload import OffloadCallback
     from trainer_plugins.trainer import Trainer, TrainerMixin
 
-__all__ = ["OffloadCallback", "Trainer", "TrainerMixin", "TrainingArguments"]
+__all__ = ["NpuFlattenCallback", "OffloadCallback", "Trainer", "TrainerMixin", "TrainingArguments"]
 
 _MODULES = {
+    "NpuFlattenCallback": "callbacks.flatten",
     "OffloadCallback": "callbacks.offload",
     "Trainer": "trainer",
     "TrainerMixin": "trainer",

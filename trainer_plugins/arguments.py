@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainer_plugins.callbacks import offload
+from trainer_plugins.callbacks.flatten import NpuFlattenCallback
 from trainer_plugins.compat import trainers
 from trainer_plugins.step.options import DEFAULT_BUCKET_MB, check_bucket
 
-_CALLBACKS = {"offload_optimizer": offload.OffloadCallback}
+_CALLBACKS = {"offload_optimizer": offload.OffloadCallback, "flatten_param_grads": NpuFlattenCallback}
 _PREFIX = "trainer_plugins."
 
 for _flag, _callback in _CALLBACKS.items():
@@ -24,6 +25,7 @@ class TrainingArguments(trainers.TrainingArguments):
 
     offload_optimizer: bool = _option(False, "Keep the optimizer's moments and master weights in host memory.")
     offload_update: str = _option("auto", "Where offloaded state is updated: auto, host or device.")
+    flatten_param_grads: bool = _option(False, "Join parameters, gradients and state in flat buffers, on any device.")
     optimizer_bucket_mb: float = _option(DEFAULT_BUCKET_MB, "The most that one transfer moves, in MiB.")
 
     def __post_init__(self) -> None:
@@ -31,8 +33,9 @@ class TrainingArguments(trainers.TrainingArguments):
         offload.from_flags(self)
         if self.offload_optimizer:
             offload.refuse_rivals(self)
+        flatten, self.flatten_param_grads = self.flatten_param_grads, False  # stock refuses it off the NPU
         super().__post_init__()
-        self._list_callbacks()
+        self.flatten_param_grads = flatten
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

@@ -1,4 +1,4 @@
-"""Paddle's AdamW over separate tensors, stock or with `OffloadCallback`."""
+"""Paddle's AdamW over separate tensors, stock or with a callback."""
 
 import os
 
@@ -38,3 +38,17 @@ class Offloaded(Stock):
 
         super().__init__(shapes, dtype, clip)
         OffloadCallback().on_train_begin(None, None, None, optimizer=self.optimizer)
+
+
+class Flattened(Stock):
+    def __init__(self, shapes: list[Shape], clip: bool = False) -> None:
+        from trainer_plugins import NpuFlattenCallback
+
+        super().__init__(shapes, clip=clip)
+        NpuFlattenCallback().on_train_begin(None, None, None, optimizer=self.optimizer)
+
+
+class MultiTensor(Stock):
+    def __init__(self, shapes: list[Shape]) -> None:
+        super().__init__(shapes)
+        self.optimizer = paddle.optimizer.Adam(LEARNING_RATE, parameters=self.parameters, use_multi_tensor=True)

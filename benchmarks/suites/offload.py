@@ -6,6 +6,7 @@ from typing import NamedTuple
 from benchmarks.race import Contender, race, started
 from benchmarks.report import Table, Target
 from benchmarks.settings import Settings
+from benchmarks.shapes import transformer_shapes
 
 
 class Rival(NamedTuple):
@@ -53,10 +54,10 @@ def run(settings: Settings) -> Table:
     table = Table("The optimizer step with `--offload_optimizer`")
     for size in settings.sizes:
         for step, contender, rivals in STEPS:
-            with started(contender, size, settings) as our_turn:
+            with started(contender, transformer_shapes(size), settings) as our_turn:
                 for rival in rivals:
                     labels = {"Parameters": f"{size / 1e6:g}M", "Step": step, "Beside": rival.name}
                     print(" / ".join(labels.values()), file=sys.stderr)
-                    with started(rival.contender, size, settings) as their_turn:
+                    with started(rival.contender, transformer_shapes(size), settings) as their_turn:
                         table.add_race(labels, race(our_turn, their_turn, settings.rounds), rival.target)
     return table

@@ -10,7 +10,7 @@ from paddlenlp.utils.optimizer import AdamW_16Bit, AdamWCustom, AdamWMini
 from tests import emulated_device as emu
 from tests import loops
 from tests.support import assert_close
-from trainer_plugins import OffloadCallback
+from trainer_plugins import NpuFlattenCallback, OffloadCallback
 
 BUCKET = 0.001  # 262 elements: some parameters share a bucket, and others are split
 
@@ -157,6 +157,8 @@ def test_changes_between_steps_take_effect(npu, update):
         optimizer._weight_decay = 0.1 * step
         params[0].set_value(params[0] * 0.5)
         params[2].stop_gradient = step == 0
+        params[4].optimize_attr["learning_rate"] = 2.0 + step
+        params[6].need_clip = step == 1
         params[5].stop_gradient = step == 0
 
     make = EVERY["adamw personal"]
@@ -201,3 +203,18 @@ def sparse_run(callbacks, lazy_mode):
 @pytest.mark.parametrize("lazy_mode", [False, True])
 def test_sparse_gradients(lazy_mode):
     assert_close(sparse_run([OffloadCallback(bucket_mb=BUCKET)], lazy_mode), sparse_run([], lazy_mode))
+
+
+@pytest.mark.parametrize("callback", [OffloadCallback, NpuFlattenCallback])
+def test_transposed_gradients(callback):
+    def run(callbacks):
+        (param,) = loops.parameters([(4, 6)])
+        optimizer = opt.Adam(0.1, parameters=[param], grad_clip=clip())
+        loops.begin(optimizer, callbacks)
+        for _ in range(2):
+            (param.T * paddle.arange(-12.0, 12.0).reshape([6, 4])).sum().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+        return {"param": loops.array(param)} | loops.state(optimizer)
+
+    assert_close(run([callback()]), run([]))

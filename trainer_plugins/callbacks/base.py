@@ -28,3 +28,13 @@ class StepCallback(TrainerCallback):
         # By now every callback has set its options, and no backward pass has run.
         if attachment := attachment_of(optimizer):
             attachment.prepare()
+
+    def on_optimizer_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
+        if attachment := attachment_of(optimizer):
+            attachment.prepare()
+            if kwargs.get("scaler") is not None:
+                attachment.use_scaler(kwargs["scaler"])
+
+    def on_train_end(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
+        if attachment := attachment_of(optimizer):
+            attachment.finish()

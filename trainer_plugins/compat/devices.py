@@ -35,6 +35,11 @@ def host_zeros(length: int, dtype: str) -> Tensor:
     return tensors.from_array(raw[skip : skip + size].view(dtypes.stored(dtype)))
 
 
+def reads_host_scalars() -> bool:
+    """Whether Adam's operator is known to take its powers from host memory with no copy."""
+    return kind() in ("cpu", "gpu", "xpu")
+
+
 def can_pin() -> bool:
     return kind() == "gpu"
 

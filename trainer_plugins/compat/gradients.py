@@ -1,6 +1,7 @@
 """A parameter's gradient, wherever Paddle keeps it, and the operators that measure one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import paddle
 from paddle import _C_ops
@@ -24,6 +25,39 @@ def read(params: Sequence[Tensor], main: bool) -> list[Tensor | None]:
     if main:
         return [None if param.stop_gradient else param.main_grad for param in params]
     return core.eager.get_all_grads(params)
+
+
+def of(param: Tensor) -> Tensor | None:
+    return param.main_grad if has_main_grad(param) else param._grad_ivar()
+
+
+def bind(param: Tensor, gradient: Tensor) -> None:
+    """Makes `gradient` the tensor into which the backward pass adds."""
+    if has_main_grad(param):
+        param.main_grad = gradient
+    else:
+        param._copy_gradient_from(gradient)
+        param._unset_fake_empty()  # after `clear_grad`, Paddle would replace the tensor instead
+
+
+def clear(param: Tensor, set_to_zero: bool) -> None:
+    """What the stock `clear_grad` does to one parameter."""
+    if param.stop_gradient:
+        return
+    if not has_main_grad(param):
+        param.clear_gradient(set_to_zero)
+    elif param.main_grad is not None:
+        param.main_grad = param.main_grad.zero_() if set_to_zero else None
+
+
+def before_accumulation(param: Tensor, hook: Callable[[Tensor | None], None]) -> Any:
+    """Calls `hook` with each finished gradient, before it is added to the parameter's. Returns a handle to `remove`."""
+
+    def call(gradient: Tensor | None) -> None:
+        with paddle.no_grad():
+            hook(gradient if gradient is not None and gradient._is_initialized() else None)
+
+    return param.register_hook(call)
 
 
 def squared_norm(gradient: Tensor) -> Tensor:

@@ -48,6 +48,21 @@ def groups(optimizer: Optimizer, merged: bool) -> list[Group]:
     return [Group(entry["params"], entry) for entry in entries]
 
 
+def parameters(optimizer: Any) -> list[Tensor]:
+    """All that a wrapper or optimizer clears. Under `--sharding stage1` that is more than this rank updates."""
+    entries = optimizer._parameter_list
+    return (
+        [param for entry in entries for param in entry["params"]]
+        if entries and isinstance(entries[0], dict)
+        else entries
+    )
+
+
+def has_stock_plugin(optimizer: Any) -> bool:
+    """Whether PaddleNLP's `npu_accelerate_plugin` has replaced `step`."""
+    return any(getattr(vars(link).get("step"), "__module__", "").endswith(".npu_plugin") for link in chain(optimizer))
+
+
 def group_sizes(optimizer: Optimizer) -> list[int]:
     return [len(group.params) for group in groups(optimizer, False)]
 

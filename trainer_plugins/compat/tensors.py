@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -74,6 +74,12 @@ def replace_memory(tensor: Tensor, source: Tensor) -> None:
     """Makes `tensor` use the memory of a contiguous `source`, keeping its identity, shape and attributes."""
     reshaped = view(source, 0, count(tensor), tensor.shape)
     tensor.get_tensor()._share_data_with(reshaped.get_tensor())
+
+
+def make_contiguous(values: Iterable[Tensor]) -> None:
+    for tensor in values:
+        if not tensor.is_contiguous():
+            replace_memory(tensor, tensor.detach().contiguous())
 
 
 def shaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:

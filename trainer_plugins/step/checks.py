@@ -5,7 +5,7 @@ from typing import Any
 
 import psutil
 
-from trainer_plugins.compat import devices, slots, tensors
+from trainer_plugins.compat import devices, optimizers, slots, tensors
 from trainer_plugins.kernels.threads import local_ranks
 from trainer_plugins.log import size_text
 from trainer_plugins.step.plan import Plan
@@ -45,6 +45,14 @@ def check_saved_state(plan: Plan, saved: Mapping[str, Any]) -> None:
         missing = [key for key in keys if key not in saved]
         if 0 < len(missing) < len(keys):
             raise ValueError(_OTHER_MODEL.format(f"it lacks {missing[0]}"))
+
+
+def check_no_stock_plugin(optimizer: Any) -> None:
+    if optimizers.has_stock_plugin(optimizer):
+        raise ValueError(
+            "PaddleNLP's npu_accelerate_plugin has replaced optimizer.step, and so has trainer_plugins. Remove the "
+            "plugin: NpuFlattenCallback, or --flatten_param_grads with trainer_plugins.TrainingArguments, does its job."
+        )
 
 
 def refuse_missing_state(name: str) -> None:

@@ -19,24 +19,24 @@ from trainer_plugins.updates.settings import Scales
 class Clipper:
     def __init__(self, optimizer: Optimizer, groups: Sequence[Group], lanes: Sequence[Lane], link: Link) -> None:
         self._optimizer, self._groups, self._lanes, self._link = optimizer, groups, lanes, link
-        # Norms are numbered: one for each group, then one for each parameter.
+        # Norms are numbered: one for each group, then one for each parameter. The last number is the overflow.
         self._firsts = len(groups) + np.cumsum([0, *(len(lane.settings.params) for lane in lanes)])
 
     def scales_for(self, present: Sequence[np.ndarray]) -> list[Scales] | None:
         """Scales for each lane, or None after an overflow. A custom clip may take parameters out of `present`."""
-        flag = optimizers.take_overflow(self._optimizer)
-        if flag is not None:
-            optimizers.report_overflow(self._optimizer, overflow := bool(flag))
-            if overflow:
-                return None
         chosen = [optimizers.option(self._optimizer, group, "grad_clip") for group in self._groups]
         kinds, high, low = map(np.array, zip(*map(clips.describe, chosen), strict=True))
-        for number in np.flatnonzero(kinds == "custom"):
+        for number in np.flatnonzero(kinds == clips.CUSTOM):
             self._call(chosen[number], number, present)
         applied = [self._applied(lane, active, kinds) for lane, active in zip(self._lanes, present, strict=True)]
         sums = [self._norm_numbers(index, kind) for index, kind in enumerate(applied)]
-        # The stock norm is fp32, and overflows with it.
-        lengths = np.sqrt(dtypes.rounded(norms.measure(self._lanes, sums, self._firsts[-1], self._link), "float32"))
+        flag = optimizers.take_overflow(self._optimizer)
+        totals = norms.measure(self._lanes, sums, self._firsts[-1] + 1, flag, self._link)
+        if flag is not None:
+            optimizers.report_overflow(self._optimizer, bool(totals[-1]))
+        if totals[-1]:
+            return None
+        lengths = np.sqrt(dtypes.rounded(totals, "float32"))  # the stock norm is fp32, and overflows with it
         scales = []
         for lane, kind, into in zip(self._lanes, applied, sums, strict=True):
             lane_high, lane_low = high[lane.settings.group_of], low[lane.settings.group_of]
@@ -44,7 +44,7 @@ class Clipper:
                 factor = np.where(into >= 0, lane_high / np.maximum(lengths[into], lane_high), 1.0)
             if lane.gradients.column.dtype in dtypes.HALF:  # stock multiplies by a factor of the gradient's type
                 factor = dtypes.rounded(factor, lane.gradients.column.dtype)
-            clamped = kind == "value"
+            clamped = kind == clips.VALUE
             scales.append(Scales(factor, np.where(clamped, lane_low, -np.inf), np.where(clamped, lane_high, np.inf)))
         return scales
 
@@ -52,11 +52,13 @@ class Clipper:
     def _applied(lane: Lane, active: np.ndarray, kinds: np.ndarray) -> np.ndarray:
         """The kind of clipping that each parameter gets."""
         kind = kinds[lane.settings.group_of]
-        return kind if (kinds == "none").all() else np.where(active & lane.settings.clipped(), kind, "none")
+        return kind if (kinds == clips.NONE).all() else np.where(active & lane.settings.clipped(), kind, clips.NONE)
 
     def _norm_numbers(self, index: int, kind: np.ndarray) -> np.ndarray:
         own = np.arange(self._firsts[index], self._firsts[index + 1])
-        return np.where(kind == "global", self._lanes[index].settings.group_of, np.where(kind == "norm", own, -1))
+        return np.where(
+            kind == clips.GLOBAL_NORM, self._lanes[index].settings.group_of, np.where(kind == clips.NORM, own, -1)
+        )
 
     def _call(self, clip: Any, number: int, present: Sequence[np.ndarray]) -> None:
         """Gives a custom clip the group's whole gradients in the stock order, and keeps what it returns."""

@@ -1,6 +1,7 @@
 """Squared norms of gradients, taken where the gradients are, with one wait for the device in all."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import paddle
@@ -15,18 +16,27 @@ from trainer_plugins.storage.link import Link
 from trainer_plugins.updates.lane import Lane
 
 
-def pieces(lane: Lane, kinds: np.ndarray) -> list[tuple[int, Tensor]]:
-    """As few tensors as cover this rank's gradients of a kind of 0 or more, each with its kind."""
+def pieces(lane: Lane, kinds: np.ndarray, parts: int = 1) -> list[tuple[int, Tensor]]:
+    """Tensors that cover this rank's gradients of a kind of 0 or more, each with its kind. A bucket makes `parts`."""
     column = lane.gradients.column
     if isinstance(column, Separate):
         return [(kinds[param], column.tensors[param]) for param in np.flatnonzero(kinds >= 0)]
-    return [(kinds[run.param], column.view(run)) for bucket in lane.layout.buckets for run in bucket.runs(kinds, True)]
+    runs = [run for bucket in lane.layout.buckets for run in bucket.runs(kinds, True)]
+    longest = -(-lane.layout.largest_share // parts)
+    return [(kinds[run.param], column.view(part)) for run in runs for part in run.cut(longest)]
 
 
-def measure(lanes: Sequence[Lane], sums: Sequence[np.ndarray], count: int, link: Link) -> np.ndarray:
-    """`count` sums of squares. `sums` says, lane by lane, which one each parameter enters, or holds -1."""
+def measure(lanes: Sequence[Lane], sums: Sequence[np.ndarray], count: int, flag: Any, link: Link) -> np.ndarray:
+    """`count` sums of squares. `sums` says, lane by lane, which one each parameter enters, or holds -1.
+
+    The scaler's overflow `flag` is added to the last sum, so that it is read in the same wait.
+    """
     totals = np.zeros(count)
     launched: list[tuple[list[int], Tensor]] = []
+    if isinstance(flag, Tensor):
+        launched.append(([count - 1], tensors.shaped(flag.astype("float32"), [1])))
+    elif flag:
+        totals[-1] = 1
     for lane, into in zip(lanes, sums, strict=True):
         column, table = lane.gradients.column, lane.layout.table
         if into.max() < 0:

@@ -1,7 +1,7 @@
 """What the callbacks ask of the step."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 
 UPDATES = ("auto", "host", "device")
@@ -22,8 +22,18 @@ class Offload:
 @dataclass(frozen=True)
 class Options:
     offload: Offload | None = None
+    flatten: bool = False
     default_bucket_mb: float = DEFAULT_BUCKET_MB
     merged_groups: bool = False  # see `optimizers.merges_groups`
+
+    @property
+    def owns_gradients(self) -> bool:
+        """Whether the step keeps the gradients, and so has to unscale and clear them."""
+        return self.flatten
+
+    def after_training(self) -> "Options":
+        """The model is a plain model again, and offloaded state stays where it is."""
+        return replace(self, flatten=False)
 
     @property
     def bucket_bytes(self) -> int:

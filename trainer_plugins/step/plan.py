@@ -74,6 +74,7 @@ class Plan:
                 alike[self._traits(member, forms)].append(member)
         # Lanes that stay on the device come first, so that their kernels run while the host works on the others.
         self.lanes = [self._lane(traits, alike[traits]) for traits in sorted(alike, key=lambda t: t.offloaded)]
+        self.member_ids = {id(member.param) for lane in self.lanes for member in lane.members}
 
     def is_outdated(self) -> bool:
         """Whether a parameter has since been unfrozen or added."""
@@ -157,4 +158,16 @@ def _members(optimizer: Optimizer, groups: list[Group]) -> list[Member]:
                 )
             if tensors.count(param):
                 members[id(param)] = Member(param, number, slots.declared(optimizer, group, param))
+    _refuse_shared_memory([member.param for member in members.values()])
     return list(members.values())
+
+
+def _refuse_shared_memory(params: list[Tensor]) -> None:
+    owners: dict[int, Tensor] = {}
+    for param in params:
+        other = owners.setdefault(param.data_ptr() or id(param), param)
+        if other is not param:
+            raise ValueError(
+                f"Parameters {other.name} and {param.name} share their memory, which these flags cannot keep. "
+                "Tie them by using one parameter in both layers."
+            )

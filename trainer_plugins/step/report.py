@@ -1,12 +1,31 @@
 """The line that tells the user what lives where."""
 
-from trainer_plugins.compat import devices
+from trainer_plugins.compat import clips, devices, optimizers
 from trainer_plugins.log import size_text
 from trainer_plugins.step.plan import LanePlan, Plan
+from trainer_plugins.storage.gradients import SPARSE
 
 
 def describe(plan: Plan) -> str:
-    return "--offload_optimizer: " + _offload(plan)
+    parts = {
+        "--offload_optimizer": plan.options.offload and _offload,
+        "--flatten_param_grads": plan.options.flatten and _flatten,
+    }
+    return " ".join(f"{flag}: {part(plan)}" for flag, part in parts.items() if part)
+
+
+def _flatten(plan: Plan) -> str:
+    joined = [lane for lane in plan.lanes if lane.traits.gradient != SPARSE]
+    tensors, buckets = sum(len(lane.members) for lane in joined), sum(len(lane.layout.buckets) for lane in joined)
+    notes = [f"{tensors} tensors are joined in {buckets} buckets"]
+    for lane in plan.lanes:
+        if not lane.rule.elementwise:
+            name = type(plan.optimizer).__name__
+            notes.append(f"{name} updates {len(lane.members)} tensors one by one, because {lane.rule.why_whole}")
+    for clip in dict.fromkeys(optimizers.option(plan.optimizer, group, "grad_clip") for group in plan.groups):
+        if clips.describe(clip).kind in (clips.NORM, clips.CUSTOM):
+            notes.append(f"{type(clip).__name__} sees each tensor by itself")
+    return "; ".join(notes) + "."
 
 
 def _offload(plan: Plan) -> str:

@@ -5,11 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from trainer_plugins.compat import scalers
 from trainer_plugins.compat.slots import Tables
-from trainer_plugins.step import checks
+from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.step import checks, norms
 from trainer_plugins.step.clipping import Clipper
 from trainer_plugins.step.plan import LanePlan, Plan
-from trainer_plugins.storage.gradients import Gradients
+from trainer_plugins.storage.flat_gradients import FlatGradients
+from trainer_plugins.storage.flat_weights import FlatWeights
+from trainer_plugins.storage.gradients import SPARSE, Gradients
 from trainer_plugins.storage.link import Link
 from trainer_plugins.storage.state import State
 from trainer_plugins.storage.stores import MemoryStore
@@ -50,6 +54,26 @@ class Step:
             for lane in self.lanes:
                 lane.gradients.end_step()
 
+    def unscale(self, scale: Tensor) -> list[Tensor]:
+        """The scaler's part of the step. Returns overflow flags, which are still on the device."""
+        flags = []
+        for lane, active in zip(self.lanes, self._collect(), strict=True):
+            # The stock scaler does not see `main_grad`, so under `amp_master_grad` the clip alone shrinks it.
+            # Some devices' kernels take a byte of scratch for each element of an operand, so those are kept short.
+            if not lane.gradients.main and (found := norms.pieces(lane, active - 1, parts=4)):
+                flags.append(scalers.unscale([gradient for _, gradient in found], scale))
+        return flags
+
+    def clear_gradients(self, set_to_zero: bool) -> None:
+        for lane in self.lanes:
+            lane.gradients.clear(set_to_zero)
+
+    def release(self) -> None:
+        """Leaves a plain model behind. The state stays where it is, in the optimizer's tables."""
+        for lane in self.lanes:
+            lane.gradients.release()
+            lane.weights.release()
+
     def load_state(self) -> None:
         """Replaces the lanes' state by what the optimizer's tables hold, and leaves views of it in the tables."""
         self._resumed = self._tables.loaded
@@ -82,9 +106,11 @@ class Step:
 
     def _lane(self, plan: LanePlan) -> Lane:
         params, slots = plan.settings.params, [member.slots for member in plan.members]
-        weights = Weights(params, self.link)
-        weights.check()
-        gradients = Gradients(params, plan.traits.gradient, self.link)
+        if self.plan.options.flatten and plan.traits.gradient != SPARSE:
+            weights: Weights = FlatWeights(params, plan.layout, self.link)
+            gradients: Gradients = FlatGradients(params, plan.traits.gradient, plan.layout, self.link)
+        else:
+            weights, gradients = Weights(params, self.link), Gradients(params, plan.traits.gradient, self.link)
         store = MemoryStore(plan.layout, [slot for slot in slots[0] if slot.width], self.link, plan.traits.offloaded)
         state = State(plan.layout, slots, list(plan.rule.powers), store, self.link)
         return Lane(plan.layout, plan.rule, plan.settings, state, weights, gradients)

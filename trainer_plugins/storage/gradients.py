@@ -26,22 +26,31 @@ class Gradients:
     def __init__(self, params: Sequence[Tensor], form: str, link: Link) -> None:
         self.params, self.form, self._link = params, form, link
         self.dtype = gradients.expected_dtype(params[0]) if form == SPARSE else form  # as the stock operator gets them
-        self._main = gradients.has_main_grad(params[0])
+        self.main = gradients.has_main_grad(params[0])
         self._found: list[Tensor | None] = []
         self.column: Column = Separate(self._found, self.dtype, not link.remote)
 
     def collect(self) -> np.ndarray:
         """Makes `column` hold this step's gradients, and returns which parameters have one."""
-        found = gradients.read(self.params, self._main)
+        found = gradients.read(self.params, self.main)
         self._check_forms(range(len(found)), found)
-        self._found[:] = [g if g is None or self.form == SPARSE or g.is_contiguous() else g.contiguous() for g in found]
+        if self.form != SPARSE:
+            tensors.make_contiguous(gradient for gradient in found if gradient is not None)
+        self._found[:] = found
         return np.array([gradient is not None for gradient in found])
 
     def end_step(self) -> None:
         self._found.clear()
 
+    def clear(self, set_to_zero: bool) -> None:
+        for param in self.params:
+            gradients.clear(param, set_to_zero)
+
     def release(self) -> None:
         """Leaves plain gradients behind."""
+
+    def _fits(self, gradient: Tensor | None) -> bool:
+        return gradient is not None and _form(gradient) == self.form
 
     def _check_forms(self, indices: Sequence[int], found: Sequence[Tensor | None]) -> None:
         if self.form == SPARSE:

@@ -14,18 +14,21 @@ class Weights:
     def __init__(self, params: Sequence[Tensor], link: Link) -> None:
         self.params, self._link = params, link
         self._forms = [_form(param) for param in params]
-        self._addresses: list[int] = []
         self.column: Column = Separate(params, tensors.dtype_name(params[0].dtype), not link.remote)
+        for index, param in enumerate(params):
+            self._check_form(index, param)
+        tensors.make_contiguous(params)
+        self._remember()
 
     def check(self) -> None:
         """Notices parameters whose memory was replaced. Kernels work on raw addresses, so this precedes every step."""
-        addresses = [param.data_ptr() for param in self.params]
+        addresses = list(map(Tensor.data_ptr, self.params))
         if addresses != self._addresses:
             for index, param in enumerate(self.params):
-                if not self._addresses or addresses[index] != self._addresses[index]:
+                if addresses[index] != self._addresses[index]:
                     self._check_form(index, param)
                     self._adopt(index, param)
-            self._addresses = [param.data_ptr() for param in self.params]
+            self._remember()
 
     def release(self) -> None:
         """Leaves plain parameters behind."""
@@ -43,8 +46,10 @@ class Weights:
             )
 
     def _adopt(self, index: int, param: Tensor) -> None:
-        if not param.is_contiguous():
-            tensors.replace_memory(param, param.detach().contiguous())
+        tensors.make_contiguous([param])
+
+    def _remember(self) -> None:
+        self._addresses = list(map(Tensor.data_ptr, self.params))
 
 
 def _form(param: Tensor) -> str:

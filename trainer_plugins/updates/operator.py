@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 
 from trainer_plugins.buckets import Bucket, Span
-from trainer_plugins.compat import gradients, optimizers, tensors
+from trainer_plugins.compat import devices, gradients, optimizers, tensors
 from trainer_plugins.compat.slots import Slot, Tables
 from trainer_plugins.compat.tensors import Tensor, shaped
 from trainer_plugins.storage.columns import Column, Separate
@@ -69,7 +69,9 @@ class Operator:
 
     def _power(self, slot: Slot, param: int) -> Tensor:
         value = self._lane.state.powers[slot.name][param : param + 1].copy()
-        return tensors.from_array(value) if slot.on_cpu else paddle.to_tensor(value)
+        if slot.on_cpu and devices.reads_host_scalars():
+            return tensors.from_array(value)
+        return paddle.full([1], float(value[0]), slot.dtype)  # a copy to the device would make the host wait
 
     def _run(self, param: int, weights: Tensor, gradient: Tensor, shown: list[tuple[Slot, Tensor]]) -> None:
         lane = self._lane

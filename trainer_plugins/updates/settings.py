@@ -1,6 +1,7 @@
 """The options of each parameter, read from the optimizer at every step because callbacks may change them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ class Settings:
     def __init__(self, optimizer: Optimizer, groups: Sequence[Group], params: Sequence[Tensor], group_of: Any) -> None:
         self.optimizer, self.groups, self.params = optimizer, groups, params
         self.group_of = np.array(group_of, np.int64)
+        self._known: dict[str, tuple[list[Any], Any]] = {}
         self._decay_filter: Any = None
         self._decays = np.ones(len(params), bool)
 
@@ -31,11 +33,7 @@ class Settings:
 
     def rates(self) -> np.ndarray:
         """Each parameter's multiple of the learning rate."""
-        try:
-            return np.array([param.optimize_attr["learning_rate"] for param in self.params], np.float64)
-        except (AttributeError, KeyError, TypeError):  # a plain tensor may be optimized too
-            options = [getattr(param, "optimize_attr", None) or {} for param in self.params]
-            return np.array([float(option.get("learning_rate", 1.0)) for option in options])
+        return self._each("optimize_attr", None, _rates)
 
     def ratios(self) -> np.ndarray:
         ratio = optimizers.rate_ratio(self.optimizer)
@@ -54,16 +52,11 @@ class Settings:
 
     def regularizers(self) -> tuple[list[Any], np.ndarray]:
         """The distinct regularizers, None among them, and each parameter's index into that list."""
-        own = [getattr(param, "regularizer", None) for param in self.params]
-        distinct = list(dict.fromkeys(own))
-        index = np.zeros(len(own), np.int64)
-        if len(distinct) > 1:
-            numbers = {regularizer: number for number, regularizer in enumerate(distinct)}
-            index = np.array([numbers[regularizer] for regularizer in own])
+        distinct, index = self._each("regularizer", None, _distinct)
         return [regularizer or self.optimizer.regularization for regularizer in distinct], index
 
     def clipped(self) -> np.ndarray:
-        return np.array([getattr(param, "need_clip", True) is not False for param in self.params])
+        return self._each("need_clip", True, lambda values: np.array([value is not False for value in values]))
 
     def kinds(self) -> np.ndarray:
         """Rows of numbers, one a parameter, that are equal for parameters which an operator treats alike."""
@@ -72,3 +65,27 @@ class Settings:
         alike = np.array([numbers.setdefault(optimizers.penalty(r) or r, len(numbers)) for r in regularizers])
         has_own = [getattr(param, "regularizer", None) is not None for param in self.params]
         return np.column_stack([self.group_of, self.decays(), self.rates(), self.ratios(), alike[index], has_own])
+
+    def _each(self, attribute: str, default: Any, convert: Callable[[list[Any]], Any]) -> Any:
+        """An attribute of every parameter, converted. Comparing with the last step's is quicker than converting."""
+        values = list(map(getattr, self.params, repeat(attribute), repeat(default)))
+        if attribute not in self._known or values != self._known[attribute][0]:
+            self._known[attribute] = [_snapshot(value) for value in values], convert(values)
+        return self._known[attribute][1]
+
+
+def _snapshot(value: Any) -> Any:
+    """A rate may be a tensor, which changes in place."""
+    if isinstance(value, dict):
+        return {key: float(item) if isinstance(item, Tensor) else item for key, item in value.items()}
+    return value
+
+
+def _rates(options: list[dict[str, Any] | None]) -> np.ndarray:
+    return np.array([float((option or {}).get("learning_rate", 1.0)) for option in options])
+
+
+def _distinct(values: list[Any]) -> tuple[list[Any], np.ndarray]:
+    numbers: dict[Any, int] = {}
+    index = np.array([numbers.setdefault(value, len(numbers)) for value in values])
+    return list(numbers), index

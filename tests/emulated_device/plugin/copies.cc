@@ -31,6 +31,7 @@ C_Status copy(C_Device, C_Stream stream, void* target, const void* source, size_
   Lock lock = lock_device();
   constexpr bool crosses = direction != Direction::kWithinDevice;
   if (crosses) count_transfer(direction, size, /*blocking=*/!stream);
+  if (!crosses) count("d2d_bytes", size);
   note_work();
 
   const auto move_bytes = [=] { std::memmove(target, source, size); };

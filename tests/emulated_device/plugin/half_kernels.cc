@@ -2,6 +2,7 @@
 
 #include <list>
 #include <map>
+#include <utility>
 #include <stdexcept>
 #include <vector>
 
@@ -139,25 +140,29 @@ class WidenedCall {
 
 void run_in_half(const CpuKernel& fp32, DataType half, RawCall& call) { WidenedCall(fp32, half, call).run(); }
 
-// Swaps each half-precision input for its fp32 copy during the call. That is right only for a kernel whose
-// half-precision outputs are the same objects as its inputs.
+// Swaps each half-precision operand for its fp32 copy during the call. That is right only for a kernel that works in
+// place.
 void run_in_half(const CpuKernel& fp32, DataType half, phi::KernelContext* context) {
   if (fp32.name != "check_finite_and_unscale") {
     throw std::runtime_error("emulated device: " + fp32.name + " has no half precision in static or legacy calls");
   }
   std::map<DenseTensor*, DenseTensor> originals;
-  for (size_t i = 0; i < context->InputsSize(); ++i) {
-    const phi::TensorBase* input = context->MutableInputAt(i);
-    if (!input || !DenseTensor::classof(input) || input->dtype() != half || !input->initialized()) continue;
-    auto* tensor = const_cast<DenseTensor*>(static_cast<const DenseTensor*>(input));
+  const auto widen = [&](const phi::TensorBase* base) {
+    if (!base || !DenseTensor::classof(base) || base->dtype() != half || !base->initialized()) return;
+    auto* tensor = const_cast<DenseTensor*>(static_cast<const DenseTensor*>(base));
     originals[tensor] = *tensor;
     *tensor = widened(*tensor);
-  }
+  };
+  for (size_t i = 0; i < context->InputsSize(); ++i) widen(context->MutableInputAt(i));
+  // An output is another object than its input, over the same memory. Only outputs are rounded back.
+  const std::map<DenseTensor*, DenseTensor> inputs = std::exchange(originals, {});
+  for (size_t i = 0; i < context->OutputsSize(); ++i) widen(context->MutableOutputAt(i));
   fp32.kernel(context);
   for (auto& [tensor, original] : originals) {
     narrow(format_of(half), static_cast<float*>(tensor->data()), original.data(), original.numel());
     *tensor = original;
   }
+  for (auto& [tensor, original] : inputs) *tensor = original;
 }
 
 }  // namespace emu

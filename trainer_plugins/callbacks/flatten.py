@@ -1,0 +1,34 @@
+"""`--flatten_param_grads`."""
+
+from typing import Any
+
+from trainer_plugins.callbacks.base import StepCallback
+
+
+class NpuFlattenCallback(StepCallback):
+    """Joins parameters, gradients and optimizer state in flat buffers, on any device.
+
+    A step then launches a few kernels for each bucket of `--optimizer_bucket_mb`, not for each tensor.
+    """
+
+    _hid_flag = False
+
+    def _options(self, args: Any) -> dict[str, Any]:
+        return {"flatten": True}
+
+    def on_train_begin(self, args: Any, *others: Any, **kwargs: Any) -> None:
+        super().on_train_begin(args, *others, **kwargs)
+        # Right after this event the trainer applies its own plugin, if it sees the flag.
+        if getattr(args, "flatten_param_grads", False):
+            vars(args)["flatten_param_grads"], self._hid_flag = False, True
+
+    def on_epoch_begin(self, args: Any, *others: Any, **kwargs: Any) -> None:
+        self._show_flag(args)
+
+    def on_train_end(self, args: Any, *others: Any, **kwargs: Any) -> None:
+        self._show_flag(args)
+        super().on_train_end(args, *others, **kwargs)
+
+    def _show_flag(self, args: Any) -> None:
+        if self._hid_flag:
+            vars(args)["flatten_param_grads"], self._hid_flag = True, False

@@ -1,0 +1,38 @@
+"""The loss scaler's private side."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+from paddle import _C_ops
+from paddle.amp.grad_scaler import OptimizerState
+
+from trainer_plugins.compat.tensors import Tensor
+
+UNSCALE = "_unscale"
+
+
+def is_plain(scaler: Any) -> bool:
+    """Whether it unscales as `GradScaler` does. Fleet's scalers also talk to other ranks, and are left to do so."""
+    return scaler.is_enable() and type(scaler)._unscale is paddle.amp.AmpScaler._unscale and UNSCALE not in vars(scaler)
+
+
+def is_due(scaler: Any, optimizer: Any) -> bool:
+    return scaler.is_enable() and scaler._optimizer_states[id(optimizer)]["state"] is OptimizerState.INIT
+
+
+def scale_of(scaler: Any) -> Tensor:
+    return scaler._scale
+
+
+def record_unscaled(scaler: Any, optimizer: Any, flags: Sequence[Tensor]) -> None:
+    overflow = flags[0] if flags else scaler._temp_found_inf_value_false
+    for flag in flags[1:]:
+        overflow = paddle.logical_or(overflow, flag)
+    scaler._found_inf = overflow
+    scaler._optimizer_states[id(optimizer)]["state"] = OptimizerState.UNSCALED
+
+
+def unscale(gradients: list[Tensor], scale: Tensor) -> Tensor:
+    """Divides gradients of one type in place, and returns whether any is not finite."""
+    return _C_ops.check_finite_and_unscale_(gradients, scale)[1]
