@@ -98,6 +98,15 @@ def array(tensor):
     return values.view(ml_dtypes.bfloat16).astype(np.float32) if values.dtype == np.uint16 else values
 
 
+def partly_frozen(**config):
+    model = llama(tie_word_embeddings=True, **config)
+    model.llama.norm.weight.stop_gradient = True
+    model.llama.layers[1].self_attn.o_proj.weight.stop_gradient = True
+    model.llama.layers[0].mlp.up_proj.weight.need_clip = False
+    model.spare = paddle.nn.Linear(3, 3)
+    return model
+
+
 def weights(model):
     return {name: array(value) for name, value in model.state_dict().items()}
 

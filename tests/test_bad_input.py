@@ -9,7 +9,7 @@ import pytest
 from tests import loops
 from tests.support import make_trainer
 from tests.updates.test_optimizers import WITHOUT_KERNEL
-from trainer_plugins import OffloadCallback, TrainingArguments
+from trainer_plugins import NpuFlattenCallback, OffloadCallback, TrainingArguments
 
 
 @pytest.mark.parametrize("size", [0, -1, float("nan"), float("inf"), "32", True])
@@ -69,3 +69,11 @@ def test_state_that_cannot_fit_in_host_memory():
 def test_a_bucket_that_is_far_too_small():
     optimizer = paddle.optimizer.AdamW(parameters=loops.parameters([(600, 600)]))
     refused(optimizer, OffloadCallback(bucket_mb=1e-9), ValueError, "Use a larger one")
+
+
+def test_a_refusal_takes_back_an_earlier_callback():
+    optimizer = WITHOUT_KERNEL["lamb"](loops.parameters())
+    before = dict(vars(optimizer))
+    with pytest.raises(ValueError, match="no kernel"):
+        loops.begin(optimizer, [NpuFlattenCallback(), OffloadCallback("host")])
+    assert vars(optimizer) == before

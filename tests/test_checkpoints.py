@@ -5,6 +5,7 @@ import pytest
 from paddlenlp.trainer import Trainer as StockTrainer
 
 from tests import loops
+from tests.parallel import models
 from tests.support import TINY, assert_close, llama, make_trainer, outcome, state, train
 from trainer_plugins import OffloadCallback, Trainer
 
@@ -69,3 +70,14 @@ def test_a_refused_state_dict_changes_nothing(npu):
     with pytest.raises(ValueError, match=r"p0_moment1_0 has shape \[2\]"):
         optimizer.set_state_dict({**optimizer.state_dict(), "p0_moment1_0": paddle.zeros([2])})
     assert_close(state(optimizer), before, 0)
+
+
+@pytest.mark.parametrize("model", [models.lora, models.Experts])
+def test_adapters_and_late_experts_resume(npu, tmp_path, model):
+    expected = outcome(train(tmp_path, model=model, max_steps=5, save_strategy="steps", save_steps=1))
+    for step in (1, 2):
+        resumed = train(tmp_path / "out", tmp_path / f"checkpoint-{step}", model=model, max_steps=5, **MODES["offload"])
+        if model is models.lora:
+            assert_close(outcome(resumed), expected)
+        else:  # in stock training too, a resumed expert is idle until its next gradient
+            assert outcome(resumed).keys() == expected.keys()

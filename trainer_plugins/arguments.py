@@ -3,12 +3,17 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainer_plugins.callbacks import offload
+from trainer_plugins.callbacks import auto_dp, offload
 from trainer_plugins.callbacks.flatten import NpuFlattenCallback
 from trainer_plugins.compat import trainers
+from trainer_plugins.parallel.options import check_level
 from trainer_plugins.step.options import DEFAULT_BUCKET_MB, check_bucket
 
-_CALLBACKS = {"offload_optimizer": offload.OffloadCallback, "flatten_param_grads": NpuFlattenCallback}
+_CALLBACKS = {
+    "offload_optimizer": offload.OffloadCallback,
+    "flatten_param_grads": NpuFlattenCallback,
+    "auto_dp": auto_dp.AutoDPCallback,
+}
 _PREFIX = "trainer_plugins."
 
 for _flag, _callback in _CALLBACKS.items():
@@ -26,6 +31,9 @@ class TrainingArguments(trainers.TrainingArguments):
     offload_optimizer: bool = _option(False, "Keep the optimizer's moments and master weights in host memory.")
     offload_update: str = _option("auto", "Where offloaded state is updated: auto, host or device.")
     flatten_param_grads: bool = _option(False, "Join parameters, gradients and state in flat buffers, on any device.")
+    auto_dp: bool = _option(False, "Train data-parallel on the ranks of paddle.distributed.launch.")
+    auto_dp_sharding_level: int = _option(0, "Shard nothing (0), the state (1), gradients too (2) or weights too (3).")
+    auto_dp_exclude_layer: list[str] = _option(None, "Layers that stay whole, by path or class name.")  # noqa: RUF009
     optimizer_bucket_mb: float = _option(DEFAULT_BUCKET_MB, "The most that one transfer moves, in MiB.")
 
     def __post_init__(self) -> None:
@@ -33,6 +41,9 @@ class TrainingArguments(trainers.TrainingArguments):
         offload.from_flags(self)
         if self.offload_optimizer:
             offload.refuse_rivals(self)
+        check_level(self.auto_dp_sharding_level)
+        if self.auto_dp:
+            auto_dp.refuse_other_parallelism(self)
         flatten, self.flatten_param_grads = self.flatten_param_grads, False  # stock refuses it off the NPU
         super().__post_init__()
         self.flatten_param_grads = flatten

@@ -77,16 +77,24 @@ class Block:
 class Layout:
     """Places parameters of `sizes` elements, in order, in buckets of at most `capacity` elements.
 
-    Without `split`, a larger parameter gets a bucket of its own size.
+    Without `split`, a larger parameter gets a bucket of its own size. Parameters of two `owners` never share a block.
     """
 
-    def __init__(self, sizes: Sequence[int], capacity: int, split: bool = True, rank: int = 0, ranks: int = 1) -> None:
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        capacity: int,
+        split: bool = True,
+        rank: int = 0,
+        ranks: int = 1,
+        owners: Sequence[int] = (),
+    ) -> None:
         self.rank, self.ranks = rank, ranks
         self.capacity = max(capacity - capacity % ranks, ranks)
         self.places: list[Span] = []  # each parameter, whole
         self.blocks: list[Block] = []
-        for size in sizes:
-            self._place(size)
+        for index, size in enumerate(sizes):
+            self._place(size, apart=bool(owners) and owners[index] != owners[index - 1])
         self.segments: list[list[Span]] = [[] for _ in sizes]  # this rank's parts of each parameter
         for index, block in enumerate(self.blocks):
             block.size += -block.size % ranks
@@ -103,10 +111,10 @@ class Layout:
         """The buckets that hold a parameter of the mask `params`. Every rank gets the same list."""
         return self.buckets if params.all() else [bucket for bucket in self.buckets if params[bucket.members].any()]
 
-    def _place(self, size: int) -> None:
+    def _place(self, size: int, apart: bool) -> None:
         end = self.blocks[-1].size if self.blocks else 0
         start = end + -end % ALIGNMENT
-        if not self.blocks or start + size > self.capacity:
+        if apart or not self.blocks or start + size > self.capacity:
             self.blocks.append(Block([], 0, []))
             start = 0
         self.blocks[-1].params.append(len(self.places))

@@ -1,11 +1,13 @@
 """The few methods of the trainer that a callback cannot reach."""
 
+from pathlib import Path
 from typing import Any
 
-import paddle
-
+from trainer_plugins.callbacks.auto_dp import AutoDPCallback
 from trainer_plugins.callbacks.base import StepCallback
-from trainer_plugins.compat import devices, trainers
+from trainer_plugins.compat import checkpoints, collectives, optimizers, trainers
+from trainer_plugins.step import checks
+from trainer_plugins.step.attachment import attachment_of
 
 
 class TrainerMixin:
@@ -14,23 +16,39 @@ class TrainerMixin:
     args: Any
     callback_handler: Any
     model: Any
+    optimizer: Any
 
     def _uses_plugins(self) -> bool:
         return any(isinstance(callback, StepCallback) for callback in self.callback_handler.callbacks)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Resumes straight into host memory. The stock method puts the whole state on the device first."""
-        load = super()._load_optimizer_and_scheduler  # type: ignore[misc]
-        if checkpoint is None or not self._uses_plugins() or paddle.distributed.get_world_size() > 1:
-            return load(checkpoint)
-        with devices.using("cpu"):
-            load(checkpoint)
-        trainers.move_scaler_to_device(self)
+        args = self.args
+        if checkpoint and self._uses_plugins() and not (args.use_hybrid_parallel or args.ignore_load_lr_and_optim):
+            # Each rank reads the files for itself. Where one cannot, the stock broadcast has to do.
+            readable = checkpoints.has_whole_optimizer(Path(checkpoint))
+            if all(collectives.world().objects(readable) if collectives.world_size() > 1 else [readable]):
+                checks.WEIGHTS_CHECKED.add(optimizers.chain(self.optimizer)[-1])
+                return trainers.load_optimizer_to_host(self, Path(checkpoint))
+        super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Leaves a plain model behind after an exception too, which `on_train_end` does not see."""
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, AutoDPCallback):
+                callback.check_models(self.model)
+        try:
+            return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
+        except BaseException:
+            attachment = self.optimizer and attachment_of(self.optimizer)
+            if attachment and not attachment.options.parallel:  # that would wait for ranks which may be gone
+                attachment.finish()
+            raise
 
     def _set_state_dict_in_model(self, state_dict: dict[str, Any]) -> None:
         """Refuses the weights of another model, of which the stock method would load whatever fits."""
         if self._uses_plugins():
-            for name, param in self.model.state_dict().items():
+            for name, param in getattr(self.model, "get_trainable_state_dict", self.model.state_dict)().items():
                 saved = state_dict.get(name)
                 if (saved is None and not param.stop_gradient) or (
                     saved is not None and list(saved.shape) != list(param.shape)

@@ -1,5 +1,7 @@
 """`--flatten_param_grads`. Each fault of PaddleNLP's plugin has a test here or in tests/updates."""
 
+import contextlib
+
 import numpy as np
 import paddle
 import pytest
@@ -141,3 +143,37 @@ def test_the_stock_plugin_on_top_is_an_error_that_names_both(npu, tmp_path, firs
     callbacks = [Calls(on_train_begin=lambda optimizer, **_: npu_accelerate_plugin(optimizer)), NpuFlattenCallback()]
     with pytest.raises(ValueError, match=r"npu_accelerate_plugin.*NpuFlattenCallback"):
         make_trainer(tmp_path, callbacks=callbacks if first else callbacks[::-1]).train()
+
+
+def test_gradients_that_paddle_casts_to_fp32(npu):
+    def run(callbacks):
+        paddle.utils.unique_name.switch()
+        paddle.seed(1)
+        model = paddle.nn.Linear(4, 3)
+        optimizer = paddle.optimizer.AdamW(0.1, parameters=model.parameters())
+        paddle.amp.decorate(model, optimizer, "O2", "bfloat16", master_grad=True)
+        loops.begin(optimizer, callbacks)
+        for _ in range(3):
+            with paddle.amp.auto_cast(level="O2", dtype="bfloat16"):
+                loss = model(paddle.ones([2, 4])).square().sum()
+            loss.backward()
+            optimizer.step()
+            optimizer.clear_grad()
+        return loops.state(optimizer)
+
+    try:
+        assert_close(run([NpuFlattenCallback()]), run([]))
+    finally:
+        paddle.amp.auto_cast.__globals__["amp_global_state"]().use_master_grad = False
+
+
+def test_an_interrupted_run_frees_its_memory(npu, tmp_path):
+    def interrupt(**_):
+        raise KeyboardInterrupt
+
+    emu.reset_peak()
+    before = emu.live_bytes()
+    with contextlib.suppress(KeyboardInterrupt):
+        train(tmp_path, callbacks=[Calls(on_step_end=interrupt)], flatten_param_grads=True, trainer_class=StockTrainer)
+    emu.reset_peak()
+    assert emu.live_bytes() - before < 10_000

@@ -2,12 +2,11 @@
 
 import logging
 
-import paddle
 import pytest
 from paddlenlp.trainer import Trainer as StockTrainer
 
 from tests import emulated_device as emu
-from tests.support import Calls, assert_close, llama, make_trainer, outcome, train, weights
+from tests.support import Calls, assert_close, make_trainer, outcome, partly_frozen, train, weights
 from trainer_plugins import OffloadCallback
 
 BF16 = {"bf16": True, "fp16_opt_level": "O2"}
@@ -15,14 +14,6 @@ FP16 = {"fp16": True, "fp16_opt_level": "O2"}
 OVERFLOWING = {"scale_loss": 2.0**19, "max_steps": 8}
 # A weight that rounds the other way changes the next gradients, so half precision cannot agree to fp32's digits.
 HALF = 2e-2
-
-
-def partly_frozen():
-    model = llama(tie_word_embeddings=True)
-    model.llama.norm.weight.stop_gradient = True
-    model.llama.layers[0].mlp.up_proj.weight.need_clip = False
-    model.spare = paddle.nn.Linear(3, 3)
-    return model
 
 
 SETTINGS = {

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import paddle
-
+from trainer_plugins.compat import fleet
 from trainer_plugins.compat.trainers import TrainerCallback
-from trainer_plugins.step.attachment import attachment_of, configure
+from trainer_plugins.step.attachment import attachment_of, configure, undoing_on_error
 from trainer_plugins.step.options import DEFAULT_BUCKET_MB
 
 
@@ -19,15 +18,27 @@ class StepCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
         if optimizer is None:
             raise ValueError(f"{type(self).__name__} got no optimizer. Add it to a Trainer, or pass optimizer=.")
-        if paddle.distributed.get_world_size() > 1:
-            raise ValueError(f"{type(self).__name__} does not handle several ranks. Train on one, or remove it.")
-        bucket_mb = getattr(args, "optimizer_bucket_mb", DEFAULT_BUCKET_MB)
-        configure(optimizer, default_bucket_mb=bucket_mb, **self._options(args))
+        with undoing_on_error(optimizer):
+            self._start(args, state, optimizer, kwargs.get("model"))
+
+    def _start(self, args: Any, state: Any, optimizer: Any, model: Any) -> None:
+        for mode in fleet.modes(args, optimizer):
+            if mode not in fleet.VERIFIED:
+                raise ValueError(
+                    f"{type(self).__name__} does not work with {mode}. It works with plain data parallelism, "
+                    f"{', '.join(fleet.VERIFIED)}, and --auto_dp, whose levels 2 and 3 replace stage2 and stage3."
+                )
+        attachment = configure(optimizer, **self._common_options(args), **self._options(args))
+        fleet.let_sync_reach_the_host(optimizer, attachment.until_the_end, attachment.options.bucket_bytes)
+
+    def _common_options(self, args: Any) -> dict[str, Any]:
+        return {"default_bucket_mb": getattr(args, "optimizer_bucket_mb", DEFAULT_BUCKET_MB)}
 
     def on_step_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
         # By now every callback has set its options, and no backward pass has run.
         if attachment := attachment_of(optimizer):
-            attachment.prepare()
+            with undoing_on_error(optimizer):
+                attachment.prepare()
 
     def on_optimizer_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
         if attachment := attachment_of(optimizer):

@@ -1,6 +1,8 @@
 """A parameter's gradient, wherever Paddle keeps it, and the operators that measure one."""
 
+import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import paddle
@@ -8,6 +10,7 @@ from paddle import _C_ops
 from paddle.base import core
 from paddle.nn import clip
 
+from trainer_plugins.compat import tensors
 from trainer_plugins.compat.tensors import Tensor, dtype_name
 
 
@@ -36,7 +39,9 @@ def bind(param: Tensor, gradient: Tensor) -> None:
     if has_main_grad(param):
         param.main_grad = gradient
     else:
-        param._copy_gradient_from(gradient)
+        # Paddle takes only a gradient of the parameter's type, and `decorate(master_grad=True)` makes them fp32.
+        param._copy_gradient_from(tensors.shaped(param, param.shape))
+        tensors.replace_memory(param._grad_ivar(), gradient)
         param._unset_fake_empty()  # after `clear_grad`, Paddle would replace the tensor instead
 
 
@@ -50,14 +55,29 @@ def clear(param: Tensor, set_to_zero: bool) -> None:
         param.main_grad = param.main_grad.zero_() if set_to_zero else None
 
 
-def before_accumulation(param: Tensor, hook: Callable[[Tensor | None], None]) -> Any:
-    """Calls `hook` with each finished gradient, before it is added to the parameter's. Returns a handle to `remove`."""
+def before_accumulation(params: Sequence[Tensor], method: Callable[[int, Tensor | None], None]) -> list[Any]:
+    """Calls `method` with a parameter's index and its finished gradient, before that is added. Returns the handles.
 
-    def call(gradient: Tensor | None) -> None:
-        with paddle.no_grad():
-            hook(gradient if gradient is not None and gradient._is_initialized() else None)
+    The method is held weakly: Python cannot collect a cycle that passes through Paddle's hooks.
+    """
+    reference = weakref.WeakMethod(method)
 
-    return param.register_hook(call)
+    def call(index: int, gradient: Tensor | None) -> None:
+        if hook := reference():
+            with paddle.no_grad():
+                hook(index, gradient if gradient is not None and gradient._is_initialized() else None)
+
+    return [param.register_hook(partial(call, index)) for index, param in enumerate(params)]
+
+
+def discard(gradient: Tensor) -> None:
+    """Called in a hook, it keeps the gradient from reaching its parameter. Other holders of its memory keep that."""
+    gradient._clear_data()
+
+
+def after_backward(hook: Callable[[], None]) -> None:
+    """Calls `hook` once, when the running backward pass ends. Reentrant recompute runs a pass of its own."""
+    core.eager._add_backward_final_hook(hook)
 
 
 def squared_norm(gradient: Tensor) -> Tensor:

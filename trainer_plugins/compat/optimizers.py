@@ -146,6 +146,11 @@ def run_operator(optimizer: Optimizer, group: Group, param: Tensor, gradient: Te
         optimizer._append_optimize_op(current_block(), group.argument((param, gradient)))
 
 
+def stock_apply(optimizer: Optimizer, group: Group, number: int, pairs: list[tuple[Tensor, Tensor]]) -> None:
+    """Clips, regularizes and updates one group as Paddle does."""
+    Optimizer._apply_optimize(optimizer, None, None, group.argument(pairs), number)
+
+
 def finish_operators(optimizer: Optimizer, group: Group, pairs: list[tuple[Tensor, Any]]) -> None:
     optimizer._finish_update(current_block(), group.argument(pairs))
 

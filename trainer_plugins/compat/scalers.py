@@ -1,12 +1,14 @@
 """The loss scaler's private side."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import paddle
 from paddle import _C_ops
 from paddle.amp.grad_scaler import OptimizerState
 
+from trainer_plugins.compat import callers, optimizers
 from trainer_plugins.compat.tensors import Tensor
 
 UNSCALE = "_unscale"
@@ -26,11 +28,17 @@ def scale_of(scaler: Any) -> Tensor:
 
 
 def record_unscaled(scaler: Any, optimizer: Any, flags: Sequence[Tensor]) -> None:
-    overflow = flags[0] if flags else scaler._temp_found_inf_value_false
-    for flag in flags[1:]:
-        overflow = paddle.logical_or(overflow, flag)
-    scaler._found_inf = overflow
+    scaler._found_inf = reduce(paddle.logical_or, flags or [scaler._temp_found_inf_value_false])
     scaler._optimizer_states[id(optimizer)]["state"] = OptimizerState.UNSCALED
+
+
+def add_overflow(optimizer: Any, flags: Sequence[Tensor]) -> None:
+    optimizer._set_auxiliary_var("found_inf", reduce(paddle.logical_or, flags, optimizers.take_overflow(optimizer)))
+
+
+def calling() -> Any:
+    """The enabled scaler whose `step` or `minimize` is running, or None."""
+    return callers.find(lambda owner: isinstance(owner, paddle.amp.AmpScaler) and owner.is_enable())
 
 
 def unscale(gradients: list[Tensor], scale: Tensor) -> Tensor:

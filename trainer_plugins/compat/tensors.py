@@ -82,5 +82,18 @@ def make_contiguous(values: Iterable[Tensor]) -> None:
             replace_memory(tensor, tensor.detach().contiguous())
 
 
+def has_memory(tensor: Tensor) -> bool:
+    return tensor._is_initialized()
+
+
+def drop_memory(tensor: Tensor) -> None:
+    """Keeps the shape and type. An operator that is then given the tensor raises an error."""
+    tensor.get_tensor()._clear()
+
+
+def flat(tensor: Tensor) -> Tensor:
+    return view(tensor, 0, count(tensor))
+
+
 def shaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return view(tensor, 0, count(tensor), shape)

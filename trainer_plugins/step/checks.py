@@ -2,25 +2,33 @@
 
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakSet
 
 import psutil
 
-from trainer_plugins.compat import devices, optimizers, slots, tensors
+from trainer_plugins.compat import collectives, devices, optimizers, slots, tensors
+from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.kernels.threads import local_ranks
 from trainer_plugins.log import size_text
 from trainer_plugins.step.plan import Plan
 
+WEIGHTS_CHECKED: "WeakSet[Any]" = WeakSet()  # optimizers resumed from a checkpoint whose weights fit their model
 _OTHER_MODEL = (
     "The checkpoint's optimizer state belongs to another model or optimizer: {}. Resume from a checkpoint of this "
     "model, or pass --ignore_load_lr_and_optim to start with new state."
 )
 
 
-def check_host_memory(plan: Plan) -> None:
+def check_host_memory(plan: Plan, final: bool) -> None:
+    """Until the plan is `final`, another callback may yet shard the state."""
     wanted = sum(lane.state_bytes for lane in plan.lanes if lane.traits.offloaded or devices.kind() == "cpu")
+    if not final and not plan.options.parallel:
+        wanted //= collectives.world_size()
     present = slots.Tables(plan.optimizer).contents().values()
     held = sum(
-        tensors.count(t) * t.element_size() for t in present if isinstance(t, tensors.Tensor) and tensors.on_host(t)
+        tensors.count(t) * t.element_size()
+        for t in present
+        if isinstance(t, Tensor) and t.is_dense() and tensors.on_host(t)
     )
     needed, available = wanted * local_ranks(), psutil.virtual_memory().available + held * local_ranks()
     if needed > available:
@@ -55,5 +63,12 @@ def check_no_stock_plugin(optimizer: Any) -> None:
         )
 
 
-def refuse_missing_state(name: str) -> None:
-    raise ValueError(_OTHER_MODEL.format(f"it has no state for {name}"))
+def check_no_gap(plan: Plan, loaded: list[Tensor], new: list[Tensor]) -> None:
+    """The state alone cannot tell a smaller model's checkpoint from one with unused parameters.
+
+    So this refuses what the stock optimizer refuses: in the first step, a parameter without state before one with it.
+    """
+    order = {id(param): index for index, param in enumerate(optimizers.parameters(plan.optimizer))}
+    last = max((order[id(param)] for param in loaded), default=-1)
+    for param in (param for param in new if order[id(param)] < last):
+        raise ValueError(_OTHER_MODEL.format(f"it has no state for {param.name}"))

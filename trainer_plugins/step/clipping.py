@@ -9,6 +9,7 @@ from trainer_plugins import dtypes
 from trainer_plugins.compat import clips, optimizers, tensors
 from trainer_plugins.compat.optimizers import Group, Optimizer
 from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.parallel.exchange import Exchange
 from trainer_plugins.step import norms
 from trainer_plugins.storage.columns import Separate
 from trainer_plugins.storage.link import Link
@@ -17,8 +18,11 @@ from trainer_plugins.updates.settings import Scales
 
 
 class Clipper:
-    def __init__(self, optimizer: Optimizer, groups: Sequence[Group], lanes: Sequence[Lane], link: Link) -> None:
+    def __init__(
+        self, optimizer: Optimizer, groups: Sequence[Group], lanes: Sequence[Lane], exchange: Exchange, link: Link
+    ) -> None:
         self._optimizer, self._groups, self._lanes, self._link = optimizer, groups, lanes, link
+        self._exchange = exchange
         # Norms are numbered: one for each group, then one for each parameter. The last number is the overflow.
         self._firsts = len(groups) + np.cumsum([0, *(len(lane.settings.params) for lane in lanes)])
 
@@ -31,7 +35,10 @@ class Clipper:
         applied = [self._applied(lane, active, kinds) for lane, active in zip(self._lanes, present, strict=True)]
         sums = [self._norm_numbers(index, kind) for index, kind in enumerate(applied)]
         flag = optimizers.take_overflow(self._optimizer)
-        totals = norms.measure(self._lanes, sums, self._firsts[-1] + 1, flag, self._link)
+        own = [(lane, into) for lane, into in zip(self._lanes, sums, strict=True) if self._exchange.counts(lane)]
+        totals = norms.measure(own, self._firsts[-1] + 1, flag, self._link)
+        if flag is not None or any(into.max() >= 0 for into in sums):
+            totals = self._exchange.total(totals)
         if flag is not None:
             optimizers.report_overflow(self._optimizer, bool(totals[-1]))
         if totals[-1]:

@@ -26,7 +26,7 @@ def pieces(lane: Lane, kinds: np.ndarray, parts: int = 1) -> list[tuple[int, Ten
     return [(kinds[run.param], column.view(part)) for run in runs for part in run.cut(longest)]
 
 
-def measure(lanes: Sequence[Lane], sums: Sequence[np.ndarray], count: int, flag: Any, link: Link) -> np.ndarray:
+def measure(sums: Sequence[tuple[Lane, np.ndarray]], count: int, flag: Any, link: Link) -> np.ndarray:
     """`count` sums of squares. `sums` says, lane by lane, which one each parameter enters, or holds -1.
 
     The scaler's overflow `flag` is added to the last sum, so that it is read in the same wait.
@@ -37,7 +37,7 @@ def measure(lanes: Sequence[Lane], sums: Sequence[np.ndarray], count: int, flag:
         launched.append(([count - 1], tensors.shaped(flag.astype("float32"), [1])))
     elif flag:
         totals[-1] = 1
-    for lane, into in zip(lanes, sums, strict=True):
+    for lane, into in sums:
         column, table = lane.gradients.column, lane.layout.table
         if into.max() < 0:
             continue

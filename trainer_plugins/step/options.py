@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from numbers import Real
 
+from trainer_plugins.parallel.options import Parallel
+
 UPDATES = ("auto", "host", "device")
 DEFAULT_BUCKET_MB = 32.0
 
@@ -23,17 +25,23 @@ class Offload:
 class Options:
     offload: Offload | None = None
     flatten: bool = False
+    parallel: Parallel | None = None
     default_bucket_mb: float = DEFAULT_BUCKET_MB
     merged_groups: bool = False  # see `optimizers.merges_groups`
 
     @property
     def owns_gradients(self) -> bool:
         """Whether the step keeps the gradients, and so has to unscale and clear them."""
-        return self.flatten
+        return self.flatten or self.parallel is not None
+
+    @property
+    def takes_gradients(self) -> bool:
+        """Whether gradients leave their parameters during the backward pass."""
+        return self.parallel is not None and self.parallel.level >= 2
 
     def after_training(self) -> "Options":
         """The model is a plain model again, and offloaded state stays where it is."""
-        return replace(self, flatten=False)
+        return replace(self, flatten=False, parallel=None)
 
     @property
     def bucket_bytes(self) -> int:

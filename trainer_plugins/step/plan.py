@@ -9,12 +9,13 @@ import numpy as np
 
 from trainer_plugins import dtypes
 from trainer_plugins.buckets import Layout
-from trainer_plugins.compat import devices, gradients, optimizers, slots, tensors
+from trainer_plugins.compat import clips, devices, gradients, optimizers, slots, tensors
 from trainer_plugins.compat.optimizers import Group, Optimizer
 from trainer_plugins.compat.slots import Slot
 from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.parallel.gathering import owners
 from trainer_plugins.step.options import Options
-from trainer_plugins.storage.gradients import SPARSE
+from trainer_plugins.storage.gradients import DISTRIBUTED, SPARSE
 from trainer_plugins.updates.rules import Rule, rule_for
 from trainer_plugins.updates.settings import Settings
 
@@ -40,6 +41,7 @@ class Traits(NamedTuple):
     main_grad: bool
     slots: tuple[tuple[str, str, int], ...]
     offloaded: bool
+    level: int  # of sharding
 
 
 @dataclass(eq=False)
@@ -68,13 +70,41 @@ class Plan:
         everyone = _members(optimizer, self.groups)
         self.slots = {slot.key: slot for member in everyone for slot in member.slots}
         self._frozen = [member.param for member in everyone if member.param.stop_gradient]
+        self._owners = owners(options.parallel.model) if options.parallel and options.parallel.level == 3 else {}
+        # A model of distributed tensors has no lanes: see `mesh_step`.
+        self.on_mesh = DISTRIBUTED in forms.values() or any(member.param.is_dist() for member in everyone)
+        _refuse_what_buckets_cannot_do(self, forms)
         alike: dict[Traits, list[Member]] = defaultdict(list)
         for member in everyone:
-            if not member.param.stop_gradient:
+            if not member.param.stop_gradient and not self.on_mesh:
                 alike[self._traits(member, forms)].append(member)
         # Lanes that stay on the device come first, so that their kernels run while the host works on the others.
         self.lanes = [self._lane(traits, alike[traits]) for traits in sorted(alike, key=lambda t: t.offloaded)]
         self.member_ids = {id(member.param) for lane in self.lanes for member in lane.members}
+        self.keys = {slot.key for lane in self.lanes for member in lane.members for slot in member.slots}
+
+    def facts(self) -> list[str]:
+        """What has to be equal on all ranks."""
+        options = self.options
+        lanes = [f"{len(lane.members)} tensors at level {lane.traits.level} with {lane.traits}" for lane in self.lanes]
+        return [type(self.optimizer).__name__, f"buckets of {options.bucket_bytes} bytes", str(options.offload), *lanes]
+
+    def frozen_to_shard(self) -> list[Tensor]:
+        parallel = self.options.parallel
+        frozen = [param for param in parallel.model.parameters() if param.stop_gradient] if parallel else []
+        return [param for param in frozen if self._level(param) == 3 and tensors.count(param)]
+
+    def layout_of(self, params: list[Tensor], capacity: int, split: bool, level: int) -> Layout:
+        sizes, parallel = [tensors.count(param) for param in params], self.options.parallel
+        if sum(sizes) > capacity * _MOST_BUCKETS:
+            raise ValueError(
+                f"--optimizer_bucket_mb {self.options.bucket_bytes / 2**20:g} cuts this model into more than "
+                f"{_MOST_BUCKETS:,} buckets. Use a larger one."
+            )
+        if parallel is None or not level:
+            return Layout(sizes, capacity, split)
+        layers = [self._owners[id(param)] for param in params] if level == 3 else []
+        return Layout(sizes, capacity, split, parallel.ranks.rank, parallel.ranks.count, layers)
 
     def is_outdated(self) -> bool:
         """Whether a parameter has since been unfrozen or added."""
@@ -89,21 +119,25 @@ class Plan:
             main_grad=gradients.has_main_grad(param),
             slots=tuple((slot.name, slot.dtype, slot.width) for slot in member.slots),
             offloaded=self.options.offload is not None and bool(getattr(param, "is_offload_opt", True)),
+            level=self._level(param),
         )
 
+    def _level(self, param: Tensor) -> int:
+        parallel = self.options.parallel
+        if parallel is None or param.name in parallel.excluded:
+            return 0
+        # No layer would gather a parameter that is not the model's, such as one of the loss.
+        return parallel.level if id(param) in self._owners else min(parallel.level, 2)
+
     def _lane(self, traits: Traits, members: list[Member]) -> LanePlan:
-        # Neighbours that the operator treats alike share its calls.
-        members = [members[index] for index in np.lexsort(self._settings(members).kinds().T[::-1])]
+        if traits.level < 3:  # neighbours that the operator treats alike share its calls
+            members = [members[index] for index in np.lexsort(self._settings(members).kinds().T[::-1])]
+        else:
+            members = sorted(members, key=lambda member: self._owners[id(member.param)])
         settings, rule = self._settings(members), self._rule(traits)
         on_host = self._uses_kernel(traits, rule, settings)
-        sizes = [tensors.count(member.param) for member in members]
-        capacity = self._capacity(traits, on_host)
-        if sum(sizes) > capacity * _MOST_BUCKETS:
-            raise ValueError(
-                f"--optimizer_bucket_mb {self.options.bucket_bytes / 2**20:g} cuts this model into more than "
-                f"{_MOST_BUCKETS:,} buckets. Use a larger one."
-            )
-        return LanePlan(traits, members, settings, rule, on_host, Layout(sizes, capacity, split=rule.elementwise))
+        layout = self.layout_of(list(settings.params), self._capacity(traits, on_host), rule.elementwise, traits.level)
+        return LanePlan(traits, members, settings, rule, on_host, layout)
 
     def _settings(self, members: list[Member]) -> Settings:
         return Settings(self.optimizer, self.groups, [m.param for m in members], [m.group for m in members])
@@ -147,6 +181,23 @@ class Plan:
         return max(1, int(self.options.bucket_bytes / cost))
 
 
+def _refuse_what_buckets_cannot_do(plan: Plan, forms: Mapping[str, str]) -> None:
+    options, level = plan.options, plan.options.parallel.level if plan.options.parallel else 0
+    if plan.on_mesh and (options.offload or options.flatten or level):
+        raise ValueError(
+            "The model has distributed tensors, which cannot be offloaded, flattened or sharded again. "
+            "Use sharding level 0 with no other flag, or dense parameters."
+        )
+    for name in (name for name, form in forms.items() if form == SPARSE and options.parallel):
+        raise ValueError(f"{name} has sparse gradients, which buckets cannot hold. Pass sparse=False.")
+    for clip in (optimizers.option(plan.optimizer, group, "grad_clip") for group in plan.groups):
+        if clips.describe(clip).kind == clips.CUSTOM and (level or options.takes_gradients):
+            raise ValueError(
+                f"{type(clip).__name__} has to see whole gradients on the device. Use one of paddle.nn's three clips, "
+                "or sharding level 0 without --offload_gradients."
+            )
+
+
 def _members(optimizer: Optimizer, groups: list[Group]) -> list[Member]:
     members: dict[int, Member] = {}
     for number, group in enumerate(groups):
@@ -163,9 +214,9 @@ def _members(optimizer: Optimizer, groups: list[Group]) -> list[Member]:
 
 
 def _refuse_shared_memory(params: list[Tensor]) -> None:
-    owners: dict[int, Tensor] = {}
+    users: dict[int, Tensor] = {}
     for param in params:
-        other = owners.setdefault(param.data_ptr() or id(param), param)
+        other = users.setdefault((param.is_dense() and param.data_ptr()) or id(param), param)
         if other is not param:
             raise ValueError(
                 f"Parameters {other.name} and {param.name} share their memory, which these flags cannot keep. "

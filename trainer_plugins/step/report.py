@@ -2,16 +2,28 @@
 
 from trainer_plugins.compat import clips, devices, optimizers
 from trainer_plugins.log import size_text
+from trainer_plugins.parallel.options import Parallel
 from trainer_plugins.step.plan import LanePlan, Plan
 from trainer_plugins.storage.gradients import SPARSE
 
 
 def describe(plan: Plan) -> str:
-    parts = {
-        "--offload_optimizer": plan.options.offload and _offload,
-        "--flatten_param_grads": plan.options.flatten and _flatten,
-    }
-    return " ".join(f"{flag}: {part(plan)}" for flag, part in parts.items() if part)
+    options = plan.options
+    parts = [
+        f"--auto_dp: {_parallel(plan, options.parallel)}" if options.parallel else "",
+        f"--offload_optimizer: {_offload(plan)}" if options.offload else "",
+        f"--flatten_param_grads: {_flatten(plan)}" if options.flatten else "",
+    ]
+    return " ".join(part for part in parts if part) or "The optimizer state is whole again."
+
+
+def _parallel(plan: Plan, parallel: Parallel) -> str:
+    averaged = f"gradients are averaged over {parallel.ranks.count} ranks"
+    if plan.on_mesh:
+        return f"{averaged} tensor by tensor, since the model has distributed tensors."
+    sharded = ("nothing is", "the state is", "state and gradients are", "state, gradients and weights are")
+    whole = f", except for {len(parallel.excluded)} excluded tensors" if parallel.excluded and parallel.level else ""
+    return f"{averaged}, and {sharded[parallel.level]} sharded{whole}; this rank holds {_size(plan.lanes)} of state."
 
 
 def _flatten(plan: Plan) -> str:

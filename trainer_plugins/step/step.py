@@ -1,6 +1,7 @@
-"""The step itself: collect, clip, update."""
+"""The step itself: collect, reduce, clip, update, publish."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -8,18 +9,12 @@ import numpy as np
 from trainer_plugins.compat import scalers
 from trainer_plugins.compat.slots import Tables
 from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.parallel.exchange import RankExchange
 from trainer_plugins.step import checks, norms
 from trainer_plugins.step.clipping import Clipper
-from trainer_plugins.step.plan import LanePlan, Plan
-from trainer_plugins.storage.flat_gradients import FlatGradients
-from trainer_plugins.storage.flat_weights import FlatWeights
-from trainer_plugins.storage.gradients import SPARSE, Gradients
+from trainer_plugins.step.lanes import Lanes
+from trainer_plugins.step.plan import Plan
 from trainer_plugins.storage.link import Link
-from trainer_plugins.storage.state import State
-from trainer_plugins.storage.stores import MemoryStore
-from trainer_plugins.storage.weights import Weights
-from trainer_plugins.updates.device import DeviceUpdate
-from trainer_plugins.updates.host import HostUpdate
 from trainer_plugins.updates.lane import Lane
 
 
@@ -28,18 +23,23 @@ class Step:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.link, self._tables = plan, Link(plan.options.bucket_bytes), Tables(plan.optimizer)
-        self._tables.move(self.link.to_host, self._keys())  # frees the device before anything is allocated on it
-        self.lanes = [self._lane(lane) for lane in plan.lanes]
-        self._updates: list[HostUpdate | DeviceUpdate] = [
-            (HostUpdate if planned.on_host else DeviceUpdate)(lane, self.link)
-            for planned, lane in zip(plan.lanes, self.lanes, strict=True)
-        ]
-        self._clipper = Clipper(plan.optimizer, plan.groups, self.lanes, self.link)
+        self._tables.move(self.link.to_host, plan.keys)  # frees the device before anything is allocated on it
+        built = Lanes(plan, self.link)
+        self.lanes, self._updates, self.exchange, self._release = (
+            built.lanes,
+            built.updates,
+            built.exchange,
+            built.release,
+        )
+        self._clipper = Clipper(plan.optimizer, plan.groups, self.lanes, self.exchange, self.link)
+        self._reduced: list[np.ndarray] | None = None
+        self._showing = False
+        self.released = False
         self.load_state()
 
     def __call__(self) -> None:
         try:
-            present = self._collect()
+            present = self._gradients()
             self._create_state(present)
             scales = self._clipper.scales_for(present)
             if scales is None:  # overflow: the scaler backs off and no state moves
@@ -49,68 +49,89 @@ class Step:
                 if active.any():
                     update.apply(active, scale, ready)
                     lane.advance_powers(active)
+            self.exchange.publish(present)
         finally:
+            self._reduced = None
             self.link.drain()
             for lane in self.lanes:
                 lane.gradients.end_step()
 
-    def unscale(self, scale: Tensor) -> list[Tensor]:
+    def unscale(self, scale: Tensor, only_taken: bool = False) -> list[Tensor]:
         """The scaler's part of the step. Returns overflow flags, which are still on the device."""
         flags = []
-        for lane, active in zip(self.lanes, self._collect(), strict=True):
+        for lane, active in zip(self.lanes, self._gradients(), strict=True):
             # The stock scaler does not see `main_grad`, so under `amp_master_grad` the clip alone shrinks it.
+            if lane.gradients.main or (only_taken and not lane.gradients.taken):
+                continue
             # Some devices' kernels take a byte of scratch for each element of an operand, so those are kept short.
-            if not lane.gradients.main and (found := norms.pieces(lane, active - 1, parts=4)):
+            if found := norms.pieces(lane, active - 1, parts=4):
                 flags.append(scalers.unscale([gradient for _, gradient in found], scale))
         return flags
 
     def clear_gradients(self, set_to_zero: bool) -> None:
+        self._reduced = None
         for lane in self.lanes:
             lane.gradients.clear(set_to_zero)
 
     def release(self) -> None:
-        """Leaves a plain model behind. The state stays where it is, in the optimizer's tables."""
-        for lane in self.lanes:
-            lane.gradients.release()
-            lane.weights.release()
+        """Leaves a plain model behind. The state stays where it is."""
+        self.released = True
+        self._release()
 
     def load_state(self) -> None:
         """Replaces the lanes' state by what the optimizer's tables hold, and leaves views of it in the tables."""
-        self._resumed = self._tables.loaded
-        saved = self._tables.remove(self._keys())
+        self._resumed = self._tables.loaded and self.plan.optimizer not in checks.WEIGHTS_CHECKED
+        saved = self._tables.remove(self.plan.keys)
         for lane in self.lanes:
             lane.state.exists[:] = False
             for param, slots in enumerate(lane.state.slots):
                 if any(slot.key in saved for slot in slots):
                     self._create(lane, param, saved)
 
-    def _collect(self) -> list[np.ndarray]:
+    def gather_state(self) -> set[str]:
+        """Enters the whole of any sharded state in the optimizer's tables, in host memory, and returns its keys."""
+        if not isinstance(self.exchange, RankExchange) or not self.exchange.sharded or self._showing:
+            return set()
+        state = self.exchange.whole_state()
+        for param, views in state:
+            self._tables.enter(param, views)
+        return {slot.key for _, views in state for slot, _ in views}
+
+    @contextmanager
+    def showing_state(self) -> Iterator[None]:
+        """For a while, the optimizer's tables are those of a stock optimizer."""
+        keys, before = self.gather_state(), self._showing
+        self._showing = True
+        try:
+            yield
+        finally:
+            self._showing = before
+            self._tables.remove(keys)
+
+    def _gradients(self) -> list[np.ndarray]:
+        """Which parameters have a gradient. The scaler may have asked already, and they are reduced only once."""
+        if self._reduced is not None:
+            return self._reduced
+        self.exchange.end_backward()
         for lane in self.lanes:
             lane.weights.check()
-        return [lane.gradients.collect() for lane in self.lanes]
+        present = self.exchange.reduce([lane.gradients.collect() for lane in self.lanes])
+        self._reduced = present if self.plan.options.parallel else None
+        return present
 
     def _create_state(self, present: Sequence[np.ndarray]) -> None:
-        for lane, active in zip(self.lanes, present, strict=True):
-            for param in np.flatnonzero(active & ~lane.state.exists):
-                if self._resumed and lane.state.slots[param]:  # as the stock optimizer does
-                    checks.refuse_missing_state(lane.settings.params[param].name)
-                self._create(lane, int(param), {})
-        self._resumed = False
+        new = [
+            (lane, int(p))
+            for lane, on in zip(self.lanes, present, strict=True)
+            for p in np.flatnonzero(on & ~lane.state.exists)
+        ]
+        if self._resumed:
+            loaded = [lane.settings.params[p] for lane in self.lanes for p in np.flatnonzero(lane.state.exists)]
+            checks.check_no_gap(self.plan, loaded, [lane.settings.params[p] for lane, p in new if lane.state.slots[p]])
+            self._resumed = False
+        for lane, param in new:
+            self._create(lane, param, {})
 
     def _create(self, lane: Lane, param: int, saved: dict[str, Any]) -> None:
         lane.state.create(param, lane.weights.column, saved)
         self._tables.enter(lane.settings.params[param], lane.state.views(param))
-
-    def _keys(self) -> set[str]:
-        return {slot.key for lane in self.plan.lanes for member in lane.members for slot in member.slots}
-
-    def _lane(self, plan: LanePlan) -> Lane:
-        params, slots = plan.settings.params, [member.slots for member in plan.members]
-        if self.plan.options.flatten and plan.traits.gradient != SPARSE:
-            weights: Weights = FlatWeights(params, plan.layout, self.link)
-            gradients: Gradients = FlatGradients(params, plan.traits.gradient, plan.layout, self.link)
-        else:
-            weights, gradients = Weights(params, self.link), Gradients(params, plan.traits.gradient, self.link)
-        store = MemoryStore(plan.layout, [slot for slot in slots[0] if slot.width], self.link, plan.traits.offloaded)
-        state = State(plan.layout, slots, list(plan.rule.powers), store, self.link)
-        return Lane(plan.layout, plan.rule, plan.settings, state, weights, gradients)

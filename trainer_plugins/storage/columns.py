@@ -42,10 +42,15 @@ class Blocks:
 
     joined = True
 
-    def __init__(self, buffers: Sequence[Tensor], whole: bool = False, width: int = 1) -> None:
+    def __init__(self, buffers: list[Tensor], whole: bool = False, width: int = 1) -> None:
         self.buffers, self.whole, self.width = buffers, whole, width
         self.dtype, self.on_host = tensors.dtype_name(buffers[0].dtype), tensors.on_host(buffers[0])
         self._starts = np.array([buffer.data_ptr() for buffer in buffers], np.int64)
+
+    def free(self, block: int | None = None) -> None:
+        """Lets go of one buffer, or of all."""
+        for index in range(len(self.buffers)) if block is None else [block]:
+            self.buffers[index] = None
 
     def view(self, span: Span) -> Tensor:
         start = span.start if self.whole else span.local

@@ -1,7 +1,6 @@
 """Gradients as views of one buffer a block, into which the backward pass adds."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 
@@ -30,7 +29,7 @@ class FlatGradients(Gradients):
         self._homes = [self._buffers[place.block].data_ptr() + place.start * size for place in layout.places]
         self._addresses: list[int | None] = []
         self._present = np.zeros(len(params), bool)
-        self._hooks = [gradients.before_accumulation(p, partial(self._arrive, i)) for i, p in enumerate(params)]
+        self._hooks = gradients.before_accumulation(params, self._arrive)
 
     def collect(self) -> np.ndarray:
         found = gradients.read(self.params, self.main)
@@ -42,6 +41,11 @@ class FlatGradients(Gradients):
             self._present = np.array([gradient is not None for gradient in found])
             self._addresses = [home if has else None for home, has in zip(self._homes, self._present, strict=True)]
         return self._present.copy()
+
+    def include(self, present: np.ndarray) -> None:
+        for index in np.flatnonzero(present & ~self._present):
+            if gradients.of(self.params[index]) is None:
+                self._bind_zeros(int(index))
 
     def clear(self, set_to_zero: bool) -> None:
         found = gradients.read(self.params, self.main)
@@ -67,8 +71,11 @@ class FlatGradients(Gradients):
             if param.main_grad is not None and param.main_grad.data_ptr() != self._homes[index]:
                 self._adopt_existing(index)
         elif gradients.of(param) is None and self._fits(gradient):
-            home = self._home(index)
-            self._bind(index, home if self._is_zero[index] else home.zero_())
+            self._bind_zeros(index)
+
+    def _bind_zeros(self, index: int) -> None:
+        home = self._home(index)
+        self._bind(index, home if self._is_zero[index] else home.zero_())
 
     def _adopt_existing(self, index: int) -> None:
         gradient = gradients.of(self.params[index])

@@ -31,7 +31,7 @@ class FlatWeights(Weights):
     def _join(self, block: Block) -> Tensor:
         first = self.params[block.params[0]]
         if tensors.count(first) == block.size:
-            return tensors.shaped(first, [block.size])
+            return tensors.flat(first)
         buffer = self._link.zeros(block.size, self.column.dtype)
         for index in block.params:
             self._move_into(buffer, index)
@@ -46,6 +46,9 @@ class FlatWeights(Weights):
     def _part(self, index: int, block: Block) -> None:
         params = [self.params[number] for number in block.params]
         self._buffers[index] = None
+        params = [param for param in params if not param.is_dist()]
+        if not params:
+            return
         if tensors.count(params[0]) == block.size:
             return
         for param in params:

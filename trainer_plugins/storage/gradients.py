@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 import numpy as np
+import paddle
 
 from trainer_plugins.compat import gradients, tensors
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.storage.columns import Column, Separate
 from trainer_plugins.storage.link import Link
 
-SPARSE = "sparse"
+SPARSE, DISTRIBUTED = "sparse", "distributed"
 
 
 class UnexpectedGradients(Exception):
@@ -22,6 +23,9 @@ class UnexpectedGradients(Exception):
 
 class Gradients:
     """Each gradient in the memory that the backward pass gave it. `form` is their type, or SPARSE."""
+
+    taken = False  # whether they have left their parameters, so that the scaler and the trainer do not see them
+    factor = 1.0  # what they still have to be multiplied by
 
     def __init__(self, params: Sequence[Tensor], form: str, link: Link) -> None:
         self.params, self.form, self._link = params, form, link
@@ -38,6 +42,20 @@ class Gradients:
             tensors.make_contiguous(gradient for gradient in found if gradient is not None)
         self._found[:] = found
         return np.array([gradient is not None for gradient in found])
+
+    def include(self, present: np.ndarray) -> None:
+        """Gives zeros to those of the mask `present` that have no gradient here."""
+        for index in np.flatnonzero(present):
+            if gradients.of(self.params[index]) is None:
+                gradients.bind(self.params[index], paddle.zeros(self.params[index].shape, self.dtype))
+
+    def include_names(self, names: set[str]) -> None:
+        if names:
+            self.include(np.array([param.name in names for param in self.params]))
+
+    def held_names(self) -> list[str]:
+        """The parameters whose gradient would be forgotten with this object."""
+        return []
 
     def end_step(self) -> None:
         self._found.clear()
@@ -62,4 +80,6 @@ class Gradients:
 
 
 def _form(gradient: Tensor) -> str:
-    return SPARSE if gradient.is_selected_rows() else tensors.dtype_name(gradient.dtype)
+    if not gradient.is_dense():
+        return DISTRIBUTED if gradient.is_dist() else SPARSE
+    return tensors.dtype_name(gradient.dtype)

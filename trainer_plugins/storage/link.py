@@ -52,8 +52,8 @@ class Link:
         return self.host_zeros(length, dtype) if on_host or not self.remote else paddle.zeros([length], dtype)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
-        """Copies between any two places, and waits."""
-        tensors.copy(target, source, self.limit)
+        """Copies between any two places. Whoever reads the target next, host or kernel, sees the copy."""
+        tensors.copy(target, source, self.limit, blocking=tensors.on_host(target) or tensors.on_host(source))
 
     def to_host(self, tensor: Tensor) -> Tensor:
         """The tensor itself if it is on the host, or else a copy."""
@@ -61,6 +61,13 @@ class Link:
             return tensor
         length = tensors.count(tensor)
         result = tensors.view(devices.host_zeros(length, tensors.dtype_name(tensor.dtype)), 0, length, tensor.shape)
+        self.copy(result, tensor)
+        return result
+
+    def to_device(self, tensor: Tensor) -> Tensor:
+        if not (self.remote and tensors.on_host(tensor)):
+            return tensor
+        result = paddle.empty(tensor.shape, tensor.dtype)
         self.copy(result, tensor)
         return result
 

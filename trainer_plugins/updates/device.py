@@ -1,6 +1,6 @@
 """The device update: state streams through the device, where the optimizer's own operator runs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,12 +24,12 @@ class _Staged(NamedTuple):
 class DeviceUpdate:
     """At most three buckets are on the device: one arriving, one being updated and one leaving."""
 
-    def __init__(self, lane: Lane, link: Link) -> None:
-        self._lane, self._link = lane, link
+    def __init__(self, lane: Lane, link: Link, operator: Callable[[Lane, np.ndarray, Scales], Operator]) -> None:
+        self._lane, self._link, self._operator = lane, link, operator
 
     def apply(self, active: np.ndarray, scales: Scales, ready: Any) -> None:
         store, link = self._lane.state.store, self._link
-        operator = Operator(self._lane, active, scales)
+        operator = self._operator(self._lane, active, scales)
         buckets = self._lane.layout.touched(active)
         leaving: tuple[Bucket, Transfer] | None = None
         with store.visiting(buckets):

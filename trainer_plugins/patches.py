@@ -19,8 +19,11 @@ class Patches:
         def method(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs) if in_force else original(*args, **kwargs)
 
-        self._made.append((owner, name, vars(owner).get(name, _ABSENT), method, in_force))
-        vars(owner)[name] = method
+        self.set(owner, name, method, in_force)
+
+    def set(self, owner: Any, name: str, value: Any, in_force: list[bool] | None = None) -> None:
+        self._made.append((owner, name, vars(owner).get(name, _ABSENT), value, in_force or []))
+        vars(owner)[name] = value
 
     def undo(self) -> None:
         """Where other code has since wrapped a method, its wrapper stays, and ours only passes calls on."""

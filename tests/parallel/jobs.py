@@ -1,0 +1,55 @@
+"""Runs many scenarios in one multi-rank job, since starting a rank takes longer than any of them."""
+
+import importlib
+import pickle
+import sys
+import traceback
+from pathlib import Path
+
+from tests import emulated_device as emu
+
+
+class Job:
+    """The results of `module.scenarios(ranks, device)`, a dict of functions that take a shared folder."""
+
+    def __init__(self, module, ranks, device, folder, *argv, timeout=400):
+        self.folder = folder
+        argv = ["-m", __name__, module, device, folder, *argv]
+        self._ended = emu.run_ranks(ranks, argv, timeout, lazy=1, device=device)
+        files = [folder / f"rank{rank}.pickle" for rank in range(ranks)]
+        self._results = [pickle.loads(file.read_bytes()) if file.exists() else {} for file in files]
+
+    def __getitem__(self, name):
+        """What the scenario returned, on each rank."""
+        for results, process in zip(self._results, self._ended, strict=True):
+            assert name in results, process.stderr[-3000:]
+        for results in self._results:
+            assert not isinstance(results[name], Failure), results[name]
+        return [results[name] for results in self._results]
+
+
+class Failure(str):
+    pass
+
+
+def main(module, device, folder, *only):
+    import paddle
+
+    from tests.parallel.jobs import Failure  # under its importable name, for pickle
+
+    rank, ranks = paddle.distributed.get_rank(), paddle.distributed.get_world_size()
+    paddle.set_device(device if device == "cpu" else f"{device}:{rank}")
+    results = {}
+    for name, scenario in importlib.import_module(module).scenarios(ranks, device).items():
+        if not only or any(word in name for word in only):
+            print("Scenario:", name, file=sys.stderr)
+            try:
+                results[name] = scenario(Path(folder) / name)
+            except Exception:
+                results[name] = Failure(traceback.format_exc())
+                print(results[name], file=sys.stderr)
+            Path(folder, f"rank{rank}.pickle").write_bytes(pickle.dumps(results))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,41 @@
+"""Models that make data parallelism hard."""
+
+import paddle
+from paddle import nn
+from paddlenlp.peft import LoRAConfig, LoRAModel
+
+from tests.support import llama
+
+
+class Experts(nn.Layer):
+    """The batch picks the layer that runs, so ranks differ. It also reads weights outside their own layers."""
+
+    def __init__(self):
+        paddle.seed(7)
+        super().__init__()
+        self.gain = self.create_parameter([], default_initializer=nn.initializer.Constant(1.5))
+        self.embedding = nn.Embedding(64, 7)
+        self.experts = nn.LayerList([nn.Linear(7, 7) for _ in range(5)])
+        self.never = nn.Linear(3, 3)
+
+    def forward(self, input_ids, labels):
+        hidden = self.experts[int(input_ids[0, 0]) % 5](self.embedding(input_ids)).tanh() * self.gain
+        logits = paddle.matmul(hidden, self.embedding.weight, transpose_y=True)
+        return nn.functional.cross_entropy(logits, labels), logits
+
+
+def lora():
+    model = LoRAModel(llama(), LoRAConfig(target_modules=[".*q_proj.*", ".*down_proj.*"], r=3, dtype="float32"))
+    model.mark_only_lora_as_trainable()
+    return model
+
+
+def lamb(model, schedule):
+    return paddle.optimizer.Lamb(schedule, parameters=model.parameters(), grad_clip=nn.ClipGradByNorm(0.05))
+
+
+def grouped_momentum(model, schedule):
+    """Unlike Adam, it shows a gradient that is too large by a constant factor."""
+    params = model.parameters()
+    groups = [{"params": params[:4], "learning_rate": 30.0}, {"params": params[4:], "grad_clip": None}]
+    return paddle.optimizer.Momentum(schedule, parameters=groups, grad_clip=nn.ClipGradByGlobalNorm(0.5))

@@ -1,0 +1,89 @@
+"""`--auto_dp`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from trainer_plugins.callbacks.base import StepCallback
+from trainer_plugins.compat import collectives, fleet, trainers
+from trainer_plugins.log import logger
+from trainer_plugins.parallel import agreement
+from trainer_plugins.parallel.options import check_level, excluded_parameters
+from trainer_plugins.step.attachment import Attachment, attachment_of
+from trainer_plugins.step.data_parallel import start
+
+
+class AutoDPCallback(StepCallback):
+    """Trains on all the ranks of `paddle.distributed.launch` as one rank would on their batches together.
+
+    An argument that is left out takes the value of its flag.
+
+    Args:
+        sharding_level: 0, the default, only averages gradients. 1 shards the optimizer state, 2 the gradients too,
+            and 3 the parameters too.
+        exclude_layer: Layers that stay whole: paths such as "llama.norm", class names, classes or the layers.
+    """
+
+    def __init__(self, sharding_level: int | None = None, exclude_layer: Any = None) -> None:
+        self._level = None if sharding_level is None else check_level(sharding_level)
+        self._exclude = exclude_layer
+        self._saving = False
+
+    def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        # The trainer's `DataParallel` comes before `on_train_begin`, and would hang on models that differ.
+        self.check_models(model)
+
+    def check_models(self, model: Any) -> None:
+        if collectives.world_size() > 1:
+            agreement.check_same_model(collectives.world(), model)
+
+    def _start(self, args: Any, state: Any, optimizer: Any, model: Any) -> None:
+        refuse_other_parallelism(args, optimizer)
+        if model is None:
+            raise ValueError("AutoDPCallback got no model. Add it to a Trainer, or pass model=.")
+        level = getattr(args, "auto_dp_sharding_level", 0) if self._level is None else self._level
+        exclude = getattr(args, "auto_dp_exclude_layer", None) if self._exclude is None else self._exclude
+        if collectives.world_size() == 1:
+            excluded_parameters(model, exclude)
+            logger.info("--auto_dp: there is one rank, so nothing changes. Start more with paddle.distributed.launch.")
+            return
+        mesh = collectives.global_mesh()
+        ranks = collectives.along(mesh, "dp") if mesh is not None and "dp" in mesh.dim_names else collectives.world()
+        steps = getattr(args, "gradient_accumulation_steps", 1)
+        agreement.check_alike(ranks, "options", [f"--gradient_accumulation_steps {steps}"])
+        attachment = start(model, optimizer, ranks, "dp", level, exclude, **self._common_options(args))
+        if trainer := trainers.calling(state):
+            fleet.silence_data_parallel(trainer.model_wrapped, attachment.until_the_end)
+            for name in trainers.SAVING_METHODS:
+                attachment.until_the_end.wrap(
+                    trainer, name, partial(self._save, attachment, args, name != "save_model")
+                )
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
+        # `load_best_model_at_end` comes before `on_train_end`, and needs a plain model.
+        if control.should_training_stop and (attachment := attachment_of(optimizer)):
+            attachment.release_model()
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.on_epoch_end(args, state, control, **kwargs)
+
+    def _save(
+        self, attachment: Attachment, args: Any, state: bool, original: Callable[..., Any], *given: Any, **named: Any
+    ) -> Any:
+        """Only some ranks write, and all have to help gather. Any callback may ask for a save, so this wraps it."""
+        if self._saving:
+            return original(*given, **named)
+        self._saving = True
+        try:
+            with attachment.saving(args.should_save, state and not args.ignore_save_lr_and_optim):
+                return original(*given, **named)
+        finally:
+            self._saving = False
+
+
+def refuse_other_parallelism(args: Any, optimizer: Any = None) -> None:
+    for mode in fleet.modes(args, optimizer):
+        raise ValueError(
+            f"--auto_dp cannot be combined with {mode}. Remove one of them: --auto_dp_sharding_level 1, 2 and 3 "
+            "do the work of --sharding stage1, stage2 and stage3."
+        )

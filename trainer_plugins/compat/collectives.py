@@ -1,0 +1,121 @@
+"""Paddle's process groups, with what the gloo backend lacks filled in."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+from trainer_plugins import dtypes
+from trainer_plugins.compat import devices, tensors
+from trainer_plugins.compat.tensors import Tensor
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """A group of ranks. Its methods work on flat tensors on the device."""
+
+    members: tuple[int, ...]
+    group: Any = field(compare=False, repr=False)
+
+    @property
+    def rank(self) -> int:
+        return self.members.index(dist.get_rank())
+
+    @property
+    def count(self) -> int:
+        return len(self.members)
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        """Sums in place."""
+        if devices.kind() == "cpu" and (dtype := tensors.dtype_name(tensor.dtype)) in dtypes.HALF:
+            wide = tensor.astype("float32")  # gloo's half-precision sums are wrong
+            self.all_reduce(wide)
+            tensor.copy_(wide.astype(dtype), True)
+        else:
+            dist.stream.all_reduce(tensor, group=self.group, use_calc_stream=self._on_compute_stream)
+
+    def reduce_scatter(self, whole: Tensor) -> Tensor:
+        """This rank's part of the sum. `whole` is left undefined."""
+        length = tensors.count(whole) // self.count
+        if devices.kind() == "cpu":  # gloo has no reduce-scatter
+            self.all_reduce(whole)
+            return tensors.view(whole, self.rank * length, length)
+        part = paddle.empty([length], whole.dtype)
+        dist.stream.reduce_scatter(part, whole, group=self.group, use_calc_stream=True)
+        return part
+
+    def all_gather(self, whole: Tensor, part: Tensor) -> None:
+        if 0 <= part.data_ptr() - whole.data_ptr() < tensors.count(whole) * whole.element_size():
+            part = part.clone()  # not every backend allows the operands to overlap
+        dist.stream.all_gather(whole, part, group=self.group, use_calc_stream=self._on_compute_stream)
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """From the first rank."""
+        dist.stream.broadcast(tensor, self.members[0], group=self.group, use_calc_stream=self._on_compute_stream)
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        """The sum of an array of the host over the ranks, in fp32, which every backend can add."""
+        tensor = paddle.to_tensor(dtypes.rounded(values, "float32"), "float32")
+        self.all_reduce(tensor)
+        return tensor.numpy().astype(np.float64)
+
+    def numbers(self, number: int) -> list[int]:
+        """One number from each rank."""
+        gathered = paddle.empty([self.count], "int32")
+        self.all_gather(gathered, paddle.full([1], number, "int32"))
+        return gathered.numpy().tolist()
+
+    def objects(self, value: Any) -> list[Any]:
+        """One value that JSON can hold from each rank."""
+        text = json.dumps(value).encode()
+        size = -(-max(self.numbers(len(text))) // 4)
+        gathered = paddle.empty([self.count * size], "int32")
+        self.all_gather(gathered, paddle.to_tensor(np.frombuffer(text.ljust(4 * size), np.int32)))
+        return [json.loads(row.tobytes()) for row in gathered.numpy().reshape(self.count, size)]
+
+    @property
+    def _on_compute_stream(self) -> bool:
+        return devices.kind() != "cpu"
+
+
+def world_size() -> int:
+    return dist.get_world_size()
+
+
+def world() -> Ranks:
+    if not dist.is_initialized():
+        dist.init_parallel_env()
+    return Ranks(tuple(range(world_size())), dist.collective._get_global_group())
+
+
+def global_mesh() -> Any:
+    from paddle.distributed.fleet import auto
+
+    return auto.get_mesh()
+
+
+_subgroups: dict[tuple[tuple[int, ...], ...], Ranks] = {}
+
+
+def along(mesh: Any, axis: str) -> Ranks:
+    """The ranks of `mesh` that differ from this one only along `axis`. Every rank has to call it."""
+    grid = np.moveaxis(np.array(mesh.process_ids).reshape(mesh.shape), mesh.dim_names.index(axis), -1)
+    lines = tuple(tuple(sorted(line)) for line in grid.reshape(-1, grid.shape[-1]).tolist())
+    everyone = world() if world_size() > 1 else Ranks((0,), None)
+    if lines == (everyone.members,):
+        return everyone
+    if lines not in _subgroups:
+        _subgroups[lines] = _join_one_of(lines)
+    return _subgroups[lines]
+
+
+def _join_one_of(lines: Sequence[tuple[int, ...]]) -> Ranks:
+    made = [Ranks(line, dist.new_group(list(line))) for line in lines]
+    own = [ranks for ranks in made if dist.get_rank() in ranks.members]
+    if not own:
+        raise ValueError(f"Rank {dist.get_rank()} is not in the global mesh. List every rank in it.")
+    return own[0]

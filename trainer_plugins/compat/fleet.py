@@ -1,0 +1,67 @@
+"""The trainer's own kinds of parallelism."""
+
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+
+from trainer_plugins.compat import devices, optimizers, tensors
+from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.patches import Patches
+
+
+def _degree(args: Any, *names: str) -> int:
+    return max(getattr(args, name, None) or 1 for name in names)
+
+
+def modes(args: Any, optimizer: Any) -> list[str]:
+    """The kinds in use beyond plain data parallelism, named as the user asked for them."""
+    sharding = getattr(args, "sharding", None) or []
+    stages = sharding.split() if isinstance(sharding, str) else [getattr(stage, "value", stage) for stage in sharding]
+    links = optimizers.chain(optimizer) if optimizer is not None else []
+    found = {
+        **{f"--sharding {stage}": True for stage in stages},
+        TENSOR: _degree(args, "tensor_parallel_degree", "tensor_model_parallel_size") > 1,
+        PIPELINE: _degree(args, "pipeline_parallel_degree", "pipeline_model_parallel_size") > 1,
+        "--sep_parallel_degree": _degree(args, "sep_parallel_degree", "sep_parallel_size") > 1,
+        "--context_parallel_degree": _degree(args, "context_parallel_degree", "context_parallel_size") > 1,
+        "--use_expert_parallel": getattr(args, "use_expert_parallel", False),
+        "--enable_auto_parallel": getattr(args, "enable_auto_parallel", False),
+        "--sharding_parallel_config split_param": any(type(link).__name__.endswith("OptimizerV2") for link in links),
+        "fleet's tensor fusion or overlap of communication": any(
+            vars(link).get(name) for link in links for name in ("tensor_fusion", "comm_overlap", "_broadcast_overlap")
+        )
+        or any("comm_overlap" in str(getattr(args, name, "")) for name in ("pipeline_parallel_config",)),
+        "group_sharded_parallel": not stages and any(type(link).__name__.startswith("GroupSharded") for link in links),
+    }
+    return [name for name, used in found.items() if used]
+
+
+TENSOR, PIPELINE = "--tensor_parallel_degree", "--pipeline_parallel_degree"
+VERIFIED = ("--sharding stage1", TENSOR, PIPELINE)
+
+
+def let_sync_reach_the_host(optimizer: Any, patches: Patches, limit: int) -> None:
+    """`HybridParallelOptimizer` broadcasts master weights and moments, and its collectives take device tensors."""
+
+    def insert_sync(original: Callable[..., None], tensor: Tensor, *args: Any) -> None:
+        if devices.kind() == "cpu" or not tensors.on_host(tensor):
+            return original(tensor, *args)
+        total, step = tensors.count(tensor), max(1, limit // tensor.element_size())
+        for start in range(0, total, step):
+            part = tensors.view(tensor, start, min(step, total - start))
+            staged = paddle.empty(part.shape, part.dtype)
+            tensors.copy(staged, part, limit)
+            original(staged, *args)
+            tensors.copy(part, staged, limit)
+
+    for link in optimizers.chain(optimizer):
+        if hasattr(type(link), "_insert_sync"):
+            patches.wrap(link, "_insert_sync", insert_sync)
+
+
+def silence_data_parallel(wrapper: Any, patches: Patches) -> None:
+    """Keeps `DataParallel` from reducing gradients, and the trainer from reducing those of `wrapper.parameters()`."""
+    if isinstance(wrapper, paddle.DataParallel):
+        patches.set(wrapper, "grad_need_sync", False)
+        patches.wrap(wrapper, "parameters", lambda *args, **kwargs: [])

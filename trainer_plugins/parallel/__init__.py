@@ -1,0 +1,1 @@
+"""Data parallelism: reduction, shards, and gathering them."""

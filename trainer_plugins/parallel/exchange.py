@@ -1,0 +1,133 @@
+"""The stages of the step that talk to other ranks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from trainer_plugins.compat import gradients, tensors
+from trainer_plugins.compat.slots import Slot
+from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.parallel.gathering import Gatherer
+from trainer_plugins.parallel.schedule import Schedule
+from trainer_plugins.parallel.sharded_gradients import ShardedGradients
+from trainer_plugins.parallel.sharded_weights import ShardedWeights
+from trainer_plugins.parallel.shards import to_host
+from trainer_plugins.storage.link import Link
+from trainer_plugins.updates.lane import Lane
+
+WholeState = list[tuple[Tensor, list[tuple[Slot, Tensor]]]]  # for each parameter
+
+
+class Exchange:
+    """With one rank there is nothing to exchange."""
+
+    sharded = False
+
+    def end_backward(self) -> None:
+        """Precedes the collection of gradients."""
+
+    def reduce(self, present: list[np.ndarray]) -> list[np.ndarray]:
+        """Averages the gradients, and returns which parameters have one on any rank."""
+        return present
+
+    def counts(self, lane: Lane) -> bool:
+        """Whether this rank adds the lane's norms to the totals."""
+        return True
+
+    def total(self, sums: np.ndarray) -> np.ndarray:
+        return sums
+
+    def publish(self, updated: Sequence[np.ndarray]) -> None:
+        """Gives every rank the new weights."""
+
+    def release(self) -> None:
+        """Follows the release of the gradients and precedes that of the weights."""
+
+
+class RankExchange(Exchange):
+    def __init__(self, lanes: Sequence[Lane], schedule: Schedule, gatherer: Gatherer | None, link: Link) -> None:
+        self.schedule, self.gatherer, self._lanes, self._ranks, self._link = (
+            schedule,
+            gatherer,
+            lanes,
+            schedule.ranks,
+            link,
+        )
+        self.sharded = gatherer is not None or any(lane.layout.ranks > 1 for lane in lanes)
+        self._ask_for_state = schedule.add(self._gather_state)
+        self._whole_state: WholeState = []
+
+    def end_backward(self) -> None:
+        for lane in self._lanes:
+            if isinstance(lane.gradients, ShardedGradients):
+                lane.gradients.flush()
+        if self.sharded:
+            self.schedule.end_step()
+        if self.gatherer:
+            self.gatherer.end_step()
+
+    def reduce(self, present: list[np.ndarray]) -> list[np.ndarray]:
+        if not present:
+            return present
+        anywhere = np.split(self._ranks.total(np.concatenate(present)) > 0, np.cumsum([len(p) for p in present])[:-1])
+        for lane, active in zip(self._lanes, anywhere, strict=True):
+            lane.gradients.include(active)
+            if not isinstance(lane.gradients, ShardedGradients):
+                self._average(lane, active)
+        return anywhere
+
+    def counts(self, lane: Lane) -> bool:
+        return lane.layout.ranks > 1 or self._ranks.rank == 0
+
+    def total(self, sums: np.ndarray) -> np.ndarray:
+        return self._ranks.total(sums)
+
+    def publish(self, updated: Sequence[np.ndarray]) -> None:
+        for lane, active in zip(self._lanes, updated, strict=True):
+            if lane.layout.ranks > 1 and lane.rule.elementwise and not isinstance(lane.weights, ShardedWeights):
+                for bucket in lane.layout.touched(active):
+                    self._ranks.all_gather(
+                        lane.weights.column.view(bucket.whole), lane.weights.column.view(bucket.share)
+                    )
+
+    def release(self) -> None:
+        if self.gatherer:
+            self.gatherer.release()
+            self.gatherer = None
+
+    def whole_state(self) -> WholeState:
+        """The sharded slots in their stock shapes, in host memory. The other ranks serve this from the schedule."""
+        self._ask_for_state()
+        state, self._whole_state = self._whole_state, []
+        return state
+
+    def _average(self, lane: Lane, active: np.ndarray) -> None:
+        column = lane.gradients.column
+        for bucket in lane.layout.touched(active):
+            # Scaled before the sum, which could overflow fp16.
+            values = gradients.scaled(self._link.to_device(column.view(bucket.whole)), 1 / self._ranks.count)
+            if lane.layout.ranks > 1:
+                values = self._ranks.reduce_scatter(values)
+            else:
+                self._ranks.all_reduce(values)
+            if (home := column.view(bucket.share)).data_ptr() != values.data_ptr():
+                self._link.copy(home, values)
+
+    def _gather_state(self, asked: bool) -> None:
+        for lane in (lane for lane in self._lanes if lane.layout.ranks > 1):
+            for number, block in enumerate(lane.layout.blocks):
+                columns = lane.state.store.columns.items()
+                whole = {name: to_host(c, lane.layout, number, self._ranks, self._link, asked) for name, c in columns}
+                for param in (param for param in block.params if asked and lane.state.exists[param]):
+                    place = lane.layout.places[param]
+                    views = [
+                        (
+                            slot,
+                            tensors.view(
+                                whole[slot.name], place.start * slot.width, place.length * slot.width, slot.shape
+                            ),
+                        )
+                        for slot in lane.state.slots[param]
+                        if slot.width
+                    ]
+                    self._whole_state.append((lane.settings.params[param], views))

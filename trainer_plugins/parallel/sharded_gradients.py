@@ -1,0 +1,71 @@
+"""Level 2: a block's gradients are reduced as soon as all have arrived, and each rank keeps its share."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from trainer_plugins.buckets import Layout
+from trainer_plugins.compat import gradients, tensors
+from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.parallel.schedule import Schedule
+from trainer_plugins.storage.link import Link
+from trainer_plugins.storage.sums import Sums
+from trainer_plugins.storage.taken_gradients import TakenGradients
+
+
+class ShardedGradients(TakenGradients):
+    """Reducing only adds, so a block may be reduced again for a late gradient, or early because another rank asks."""
+
+    def __init__(
+        self, params: Sequence[Tensor], form: str, layout: Layout, sums: Sums, link: Link, schedule: Schedule
+    ) -> None:
+        super().__init__(params, form, layout, sums, link)
+        self._schedule = schedule
+        self._reduce = [schedule.add(partial(self._serve, block)) for block in range(len(layout.blocks))]
+        self._waiting: dict[int, Tensor] = {}
+        self._arrived = np.zeros(len(params), bool)
+        self._in_pass = False
+        self.on_complete: Callable[[int], None] = lambda block: None
+
+    def flush(self) -> None:
+        super().flush()
+        while self._waiting:  # blocks with a parameter that got no gradient
+            self._reduce[min(self._waiting)]()
+        self._arrived[:] = self._in_pass = False
+
+    def clear(self, set_to_zero: bool) -> None:
+        super().clear(set_to_zero)
+        self._waiting.clear()
+        self._arrived[:] = False
+
+    def _arrive(self, index: int, gradient: Tensor | None) -> None:
+        super()._arrive(index, gradient)
+        if not self._in_pass:
+            self._in_pass = True
+            gradients.after_backward(self._end_pass)
+
+    def _end_pass(self) -> None:
+        if self._in_pass:
+            self._in_pass = False
+            self._schedule.end_pass()
+
+    def _add(self, index: int, values: Tensor) -> None:
+        place = self.layout.places[index]
+        block = self.layout.blocks[place.block]
+        if place.block not in self._waiting:
+            self._waiting[place.block] = self._link.zeros(block.size, self.form)
+        tensors.view(self._waiting[place.block], place.start, place.length).add_(values)
+        self._arrived[index] = True
+        if self._arrived[block.params].all():
+            self._arrived[block.params] = False
+            self.on_complete(place.block)
+            self._reduce[place.block]()
+
+    def _serve(self, number: int, asked: bool) -> None:
+        ranks, block = self._schedule.ranks, self.layout.blocks[number]
+        values = self._waiting.pop(number) if number in self._waiting else self._link.zeros(block.size, self.form)
+        gradients.scaled(values, 1 / ranks.count)  # before the sum, which could overflow fp16
+        for bucket in block.buckets:
+            whole = tensors.view(values, bucket.whole.start, bucket.whole.length)
+            self.sums.add(bucket.share, ranks.reduce_scatter(whole))

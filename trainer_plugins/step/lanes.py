@@ -1,0 +1,100 @@
+"""Builds what a plan describes: the storage and the update of each lane, and the exchange between ranks."""
+
+from collections import defaultdict
+from functools import partial
+
+from trainer_plugins.buckets import Layout
+from trainer_plugins.compat import tensors
+from trainer_plugins.parallel.exchange import Exchange, RankExchange
+from trainer_plugins.parallel.gathering import Gatherer
+from trainer_plugins.parallel.schedule import Schedule
+from trainer_plugins.parallel.sharded_gradients import ShardedGradients
+from trainer_plugins.parallel.sharded_weights import ShardedWeights
+from trainer_plugins.parallel.whole_operator import WholeOperator
+from trainer_plugins.step.plan import LanePlan, Plan
+from trainer_plugins.storage.flat_gradients import FlatGradients
+from trainer_plugins.storage.flat_weights import FlatWeights
+from trainer_plugins.storage.gradients import SPARSE, Gradients
+from trainer_plugins.storage.link import Link
+from trainer_plugins.storage.state import State
+from trainer_plugins.storage.stores import MemoryStore
+from trainer_plugins.storage.sums import Sums
+from trainer_plugins.storage.weights import Weights
+from trainer_plugins.updates.device import DeviceUpdate
+from trainer_plugins.updates.host import HostUpdate
+from trainer_plugins.updates.lane import Lane
+from trainer_plugins.updates.operator import Operator
+
+
+class Lanes:
+    """If building fails, say for lack of memory, the model is left a plain model."""
+
+    def __init__(self, plan: Plan, link: Link) -> None:
+        self._plan, self._link = plan, link
+        parallel = plan.options.parallel
+        self._schedule = Schedule(parallel.ranks) if parallel else None
+        self._weights: list[Weights] = []
+        self._gradients: list[Gradients] = []
+        self.exchange = Exchange()
+        try:
+            self.lanes = [self._lane(planned) for planned in plan.lanes]
+            self.updates = [self._update(*pair) for pair in zip(plan.lanes, self.lanes, strict=True)]
+            if self._schedule:
+                self.exchange = RankExchange(self.lanes, self._schedule, self._gatherer(self._schedule), link)
+        except BaseException:
+            self.release()
+            raise
+
+    def release(self) -> None:
+        """Leaves a plain model behind. Gradients go first, which makes room for whole weights."""
+        while self._gradients:
+            self._gradients.pop().release()
+        self.exchange.release()
+        while self._weights:
+            self._weights.pop().release()
+
+    def _lane(self, plan: LanePlan) -> Lane:
+        slots = [member.slots for member in plan.members]
+        self._weights.append(self._weights_of(plan))
+        self._gradients.append(self._gradients_of(plan))
+        store = MemoryStore(plan.layout, [slot for slot in slots[0] if slot.width], self._link, plan.traits.offloaded)
+        state = State(plan.layout, slots, list(plan.rule.powers), store, self._link)
+        return Lane(plan.layout, plan.rule, plan.settings, state, self._weights[-1], self._gradients[-1])
+
+    def _is_flat(self, plan: LanePlan) -> bool:
+        return (self._plan.options.flatten or self._schedule is not None) and plan.traits.gradient != SPARSE
+
+    def _weights_of(self, plan: LanePlan) -> Weights:
+        params = plan.settings.params
+        if self._schedule and plan.traits.level == 3:
+            return ShardedWeights(params, plan.layout, self._link, self._schedule)
+        return FlatWeights(params, plan.layout, self._link) if self._is_flat(plan) else Weights(params, self._link)
+
+    def _gradients_of(self, plan: LanePlan) -> Gradients:
+        params, form, layout, link = plan.settings.params, plan.traits.gradient, plan.layout, self._link
+        if self._schedule and plan.traits.level >= 2:
+            return ShardedGradients(params, form, layout, Sums(layout, form, False, link), link, self._schedule)
+        return FlatGradients(params, form, layout, link) if self._is_flat(plan) else Gradients(params, form, link)
+
+    def _update(self, plan: LanePlan, lane: Lane) -> HostUpdate | DeviceUpdate:
+        if plan.on_host:
+            return HostUpdate(lane, self._link)
+        if self._schedule and plan.layout.ranks > 1 and not plan.rule.elementwise:
+            return DeviceUpdate(lane, self._link, partial(WholeOperator, self._schedule.ranks, self._link))
+        return DeviceUpdate(lane, self._link, Operator)
+
+    def _gatherer(self, schedule: Schedule) -> Gatherer | None:
+        parallel = self._plan.options.parallel
+        if parallel is None or parallel.level < 3:
+            return None
+        frozen = defaultdict(list)
+        for param in self._plan.frozen_to_shard():
+            frozen[tensors.dtype_name(param.dtype)].append(param)
+        for params in frozen.values():
+            layout: Layout = self._plan.layout_of(params, self._plan.options.bucket_bytes // 4, True, 3)
+            self._weights.append(ShardedWeights(params, layout, self._link, schedule))
+        gatherer = Gatherer(parallel.model, [w for w in self._weights if isinstance(w, ShardedWeights)], schedule)
+        for lane in self.lanes:
+            if isinstance(lane.weights, ShardedWeights) and isinstance(lane.gradients, ShardedGradients):
+                lane.gradients.on_complete = partial(gatherer.gradients_done, lane.weights)
+        return gatherer

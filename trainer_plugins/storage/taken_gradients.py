@@ -1,0 +1,74 @@
+"""Gradients that leave their parameter as soon as the backward pass has finished them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from trainer_plugins.buckets import Layout
+from trainer_plugins.compat import gradients, tensors
+from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.storage.gradients import Gradients
+from trainer_plugins.storage.link import Link
+from trainer_plugins.storage.sums import Sums
+
+
+class TakenGradients(Gradients):
+    """A parameter that has had a gradient keeps one, of zeros, until `clear(False)`: that is the stock rule."""
+
+    taken = True
+
+    def __init__(self, params: Sequence[Tensor], form: str, layout: Layout, sums: Sums, link: Link) -> None:
+        super().__init__(params, form, link)
+        self.layout, self.sums, self.column = layout, sums, sums.column
+        self.held = np.zeros(len(params), bool)
+        self._hooks = gradients.before_accumulation(params, self._arrive)
+
+    def collect(self) -> np.ndarray:
+        self.flush()
+        self.sums.finish()
+        return self.held & [not param.stop_gradient for param in self.params]
+
+    def flush(self) -> None:
+        """Takes the gradients that no hook has seen: those assigned by hand, or older than this object."""
+        for index, gradient in enumerate(gradients.read(self.params, self.main)):
+            if gradient is not None:
+                self._take(index, gradient)
+                gradients.clear(self.params[index], set_to_zero=False)
+
+    def include(self, present: np.ndarray) -> None:
+        self.held |= present
+
+    def held_names(self) -> list[str]:
+        return [self.params[index].name for index in np.flatnonzero(self.held)]
+
+    def clear(self, set_to_zero: bool) -> None:
+        self.sums.clear()
+        self.factor = 1.0
+        if not set_to_zero:
+            self.held[:] = False
+
+    def release(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        self.clear(set_to_zero=True)
+        self.sums.column.free()
+
+    def _arrive(self, index: int, gradient: Tensor | None) -> None:
+        if self.main:  # the hook of `amp_master_grad` has already moved it
+            gradient, self.params[index].main_grad = self.params[index].main_grad, None
+        if gradient is not None:
+            self._take(index, gradient)
+            gradients.discard(gradient)
+
+    def _take(self, index: int, gradient: Tensor) -> None:
+        if gradient.is_selected_rows() or gradient.is_dist():
+            raise ValueError(
+                f"The gradient of {self.params[index].name} is sparse or distributed, so it cannot be offloaded or "
+                "sharded. Make it dense, or train without --offload_gradients and at a sharding level of 0."
+            )
+        self.held[index] = True
+        values = gradient.contiguous() if self._fits(gradient) else gradient.astype(self.form).contiguous()
+        self._add(index, tensors.flat(values))
+
+    def _add(self, index: int, values: Tensor) -> None:
+        self.sums.add(self.layout.places[index], values)
