@@ -8,8 +8,10 @@ CAP := 1.25GiB
 CAPPED := $(BIN)/python -m tests.emulated_device --cap $(CAP) $(EXAMPLE) --device npu --bf16 --fp16_opt_level O2 \
 	--sequence_length 32 --held_out_sequences 4 --max_steps 4 --logging_steps 1
 STOCK_LOG := build/example-capped-stock.log
+RANK_LOGS := build/example-ranks
+RANK_SECONDS := 300
 
-.PHONY: example example-capped test lint bench
+.PHONY: example example-capped example-ranks test lint bench
 
 example: $(ENV)
 	$(BIN)/python $(EXAMPLE) --offload_optimizer $(ARGS)
@@ -22,6 +24,13 @@ example-capped: $(ENV)
 	@grep '^MemoryError' $(STOCK_LOG) || { tail -n 30 $(STOCK_LOG); echo "That is no MemoryError."; exit 1; }
 	@echo "== With --offload_optimizer, it must train."
 	$(CAPPED) --offload_optimizer $(ARGS)
+
+# A one-card script on two ranks of this machine. The launcher shows rank 0's output, and keeps a log for each rank.
+example-ranks: $(ENV)
+	rm -rf $(RANK_LOGS)
+	GLOO_SOCKET_IFNAME=lo timeout --foreground $(RANK_SECONDS) $(BIN)/python -m paddle.distributed.launch \
+		--host 127.0.0.1 --nproc_per_node 2 --log_dir $(RANK_LOGS) \
+		examples/train_on_two_ranks.py --auto_dp --auto_dp_sharding_level 3 $(ARGS)
 
 test: $(ENV)
 	$(BIN)/python -m pytest $(ARGS)
