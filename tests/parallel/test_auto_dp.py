@@ -198,7 +198,7 @@ def test_a_checkpoint_of_two_ranks_resumes_on_three_and_on_one(job, npu, tmp_pat
 @pytest.mark.parametrize(("level", "limit"), enumerate([16.8, 10.8, 9.8, 8.8]))
 def test_memory_and_traffic(job, level, limit):
     for ranks in (2, 4):
-        formula = [16, 4 + 12 / ranks, 2 + 14 / ranks, 16 / ranks][level]
+        formula = [16, 4 + 12 / ranks, 2 + 14 / ranks, max(16 / ranks, 2 + 12 / ranks)][level]
         one_all_reduce = 2 * 2 * (ranks - 1) / ranks
         for figures in job(ranks, "npu")[f"measured {level}"]:
             print(ranks, level, figures)

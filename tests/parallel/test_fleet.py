@@ -5,29 +5,46 @@ from functools import cache, partial
 
 import paddle
 import pytest
+from paddle import nn
 from paddle.distributed import fleet
-from paddlenlp.transformers import LlamaConfig, LlamaForCausalLMPipe
 
 from tests.parallel.jobs import Job
-from tests.support import TINY, Calls, assert_close, llama, outcome, train
+from tests.support import Calls, assert_close, outcome, train
+
+
+def loss_of(logits, labels):
+    return nn.functional.cross_entropy(logits.astype("float32"), labels)
 
 
 def pipeline():
     paddle.seed(7)
-    return LlamaForCausalLMPipe(LlamaConfig(num_attention_heads=4, pipeline_parallel_degree=2, **TINY))
+    stages = [nn.Embedding(64, 16), nn.Linear(16, 40), nn.Linear(40, 40), nn.Linear(40, 64)]
+    return fleet.meta_parallel.PipelineLayer(
+        stages, topology=fleet.get_hybrid_communicate_group().topology(), loss_fn=loss_of
+    )
 
 
-def tensor_parallel():
-    rank = paddle.distributed.get_rank()
-    model = llama(tensor_parallel_degree=2, tensor_parallel_rank=rank, tensor_parallel_output=False)
-    # Gradients that differ between the ranks, so that only the broadcasts keep weights and moments equal.
-    model.llama.norm.weight.register_hook(lambda gradient: gradient + 0.01 * rank)
-    return model
+class TensorParallel(nn.Layer):
+    """Each rank has half of the hidden units. Paddle's own parallel layers have no CPU kernels."""
+
+    def __init__(self):
+        super().__init__()
+        paddle.seed(7 + paddle.distributed.get_rank())
+        self.embedding, self.up, self.down = nn.Embedding(64, 32), nn.Linear(32, 20), nn.Linear(20, 64, bias_attr=False)
+        for param in (*self.up.parameters(), self.down.weight):
+            param.is_distributed = True
+
+    def forward(self, input_ids, labels):
+        # The embedding's gradient differs between the ranks, so only the broadcasts keep its copies equal.
+        own = self.down(self.up(self.embedding(input_ids)).tanh())
+        total = own.detach().clone()
+        paddle.distributed.all_reduce(total)
+        return loss_of(own + (total - own.detach()), labels)
 
 
 def sync_everything(**_):
     strategy = fleet.fleet._user_defined_strategy
-    strategy.sync_param_name = ["create_parameter"]
+    strategy.sync_param_name = ["embedding"]
     configs = strategy.hybrid_configs["mp_configs"]
     configs.sync_param = configs.sync_moment = True
 
@@ -37,7 +54,7 @@ MODES = {
     "stage1": {"sharding": "stage1", "sharding_parallel_degree": 2},
     "tensor": {
         "tensor_parallel_degree": 2,
-        "model": tensor_parallel,
+        "model": TensorParallel,
         "callbacks": [Calls(on_train_begin=sync_everything)],
     },
     "pipeline": {"pipeline_parallel_degree": 2, "model": pipeline, "gradient_accumulation_steps": 2},
@@ -98,6 +115,15 @@ def test_each_rank_gets_the_stock_result(job, mode, precision):
     for name in ["host", "flat", "both", *["resumed"] * (precision == "fp32")]:
         for found, expected in zip(job(mode)[f"{precision} {name}"], job(mode)[f"{precision} stock"], strict=True):
             assert_close(found, expected, PRECISIONS[precision][1])
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_the_broadcasts_of_tensor_parallelism_reach_offloaded_state(job, precision):
+    first, second = job("tensor")[f"{precision} host"]
+    # Under a master weight, fleet looks for the moments by the wrong name and leaves them out.
+    names = [name for name in first if "embedding" in name and (precision == "fp32" or "moment" not in name)]
+    assert len(names) >= 4
+    assert_close({name: second[name] for name in names}, {name: first[name] for name in names}, 0)
 
 
 @pytest.mark.parametrize("stage", ["stage2", "stage3"])

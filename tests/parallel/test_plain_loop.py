@@ -28,9 +28,10 @@ REFUSALS = {
 
 
 def set_mesh(axis="dp"):
-    """Two copies of a job of two ranks. Returns this rank's place on the axis."""
-    auto.set_mesh(dist.ProcessMesh([[0, 1], [2, 3]], dim_names=[axis, "mp"]))
-    return dist.get_rank() // 2
+    """Two rows of ranks, so that each column is a job of two. Returns this rank's place on the axis."""
+    width = dist.get_world_size() // 2
+    auto.set_mesh(dist.ProcessMesh([list(range(width)), list(range(width, 2 * width))], dim_names=[axis, "mp"]))
+    return dist.get_rank() // width
 
 
 def loop(parts, wrap=lambda *pair: pair, scaler=None):
@@ -52,9 +53,8 @@ def loop(parts, wrap=lambda *pair: pair, scaler=None):
 
 def with_config(config, folder, scaled=False):
     part = set_mesh((config or {}).get("sharding_mesh_dim", "dp"))
-    with paddle.amp.auto_cast(False):
-        scaler = paddle.amp.GradScaler(init_loss_scaling=64.0, use_dynamic_loss_scaling=False) if scaled else None
-        return loop([part], partial(sharded_data_parallel, config=config), scaler)
+    scaler = paddle.amp.GradScaler(init_loss_scaling=64.0, use_dynamic_loss_scaling=False) if scaled else None
+    return loop([part], partial(sharded_data_parallel, config=config), scaler)
 
 
 def without_an_optimizer(folder):
@@ -98,11 +98,12 @@ def distributed_tensors(folder=None, partial_gradient=False):
 
 
 def scenarios(ranks, device):
+    if device == "npu":  # the scaler is off on the CPU
+        return {level: partial(with_config, {"sharding_level": level}, scaled=True) for level in "0123"}
     return {
         "no global mesh": partial(refusal, None, mesh=False),
         **{name: partial(refusal, config) for name, config in REFUSALS.items()},
         **{name: partial(with_config, config) for name, config in CONFIGS.items()},
-        **{f"scaled {level}": partial(with_config, {"sharding_level": level}, scaled=True) for level in (1, 2)},
         "replicate": distributed_tensors,
         "partial": partial(distributed_tensors, partial_gradient=True),
         "no optimizer": without_an_optimizer,
@@ -111,16 +112,22 @@ def scenarios(ranks, device):
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    return Job("tests.parallel.test_plain_loop", 4, "npu", tmp_path_factory.mktemp("ranks"))
+    return Job("tests.parallel.test_plain_loop", 4, "cpu", tmp_path_factory.mktemp("ranks"))
 
 
-@pytest.mark.parametrize("name", [*CONFIGS, "scaled 1", "scaled 2", "no optimizer"])
-def test_ranks_train_as_one(job, npu, name):
+@pytest.mark.parametrize("name", [*CONFIGS, "no optimizer"])
+def test_ranks_train_as_one(job, name):
     assert_as_one_rank(job[name], loop([0, 1]))
 
 
+def test_with_a_loss_scaler(npu, tmp_path):
+    job = Job("tests.parallel.test_plain_loop", 2, "npu", tmp_path)
+    for level in "0123":
+        assert_as_one_rank(job[level], loop([0, 1]))
+
+
 @pytest.mark.parametrize("name", ["replicate", "partial"])
-def test_distributed_tensors(job, npu, name):
+def test_distributed_tensors(job, name):
     for result in job[name]:
         assert_close(result, distributed_tensors(), 1e-4)
 

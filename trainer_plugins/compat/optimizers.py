@@ -30,7 +30,7 @@ def chain(optimizer: Any) -> list[Any]:
     """The wrappers around an optimizer, outermost first, and the optimizer last."""
     own = vars(optimizer)
     inner = own.get("_inner_opt") or own.get("_optim") or own.get("inner_optimizer")
-    return [optimizer, *chain(inner)] if inner is not None else [optimizer]
+    return [optimizer, *chain(inner)] if inner is not None and inner is not optimizer else [optimizer]
 
 
 def merges_groups(optimizer: Any) -> bool:

@@ -36,7 +36,7 @@ def excluded_parameters(model: Layer, wanted: Any) -> frozenset[str]:
     for entry in entries:
         found = [layer for path, layer in named if entry in (path, layer, type(layer), type(layer).__name__)]
         if not found:
-            examples = ", ".join(repr(path) for path, _ in named[1:4])
+            examples = ", ".join(repr(path) for path, _ in named[-3:])
             raise ValueError(
                 f"exclude_layer names {entry!r}, and the model has no such layer. Give a class name, or a path from "
                 f"model.named_sublayers(), such as {examples}."
