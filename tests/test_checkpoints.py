@@ -10,7 +10,11 @@ from tests.support import TINY, assert_close, llama, make_trainer, outcome, stat
 from trainer_plugins import OffloadCallback, Trainer
 
 SAVING = {"save_strategy": "steps", "save_steps": 2}
-MODES = {"offload": {"offload_optimizer": True, "offload_update": "device"}, "flatten": {"flatten_param_grads": True}}
+MODES = {
+    "offload": {"offload_optimizer": True, "offload_update": "device"},
+    "flatten": {"flatten_param_grads": True},
+    "disk": {"offload_optimizer": True, "offload_gradients": True},
+}
 
 
 @pytest.mark.parametrize("unified", [False, True], ids=["plain", "unified"])
@@ -24,6 +28,7 @@ def test_resuming_in_both_directions(npu, tmp_path, unified, precision):
         assert_close({name: outcome(trainer)[name] for name in expected}, expected, 2e-2 if precision else 1e-5)
 
     for name, mode in MODES.items():
+        mode = mode | {"offload_dir": str(tmp_path)} if name == "disk" else mode
         train(tmp_path / name, **mode, **common)
         assert files(tmp_path / name / "checkpoint-2") == files(tmp_path / "stock" / "checkpoint-2")
         check(train(tmp_path / "out", tmp_path / name / "checkpoint-2", trainer_class=StockTrainer, **common))

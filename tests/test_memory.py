@@ -1,5 +1,8 @@
 """Device bytes a parameter, on the emulated accelerator with the small Llama."""
 
+import tracemalloc
+
+import numpy as np
 import paddle
 import pytest
 
@@ -108,3 +111,39 @@ def test_kernels_do_not_grow_with_the_number_of_tensors(npu):
 @pytest.mark.parametrize("scaled", [False, True])
 def test_a_flat_step_waits_for_the_device_once(npu, scaled):
     assert flat_step_counters([(10, 64)] * 20, paddle.amp.GradScaler() if scaled else None)["host_waits"] == 1
+
+
+@pytest.mark.parametrize("more", [{}, {"offload_update": "device", "flatten_param_grads": True}], ids=str)
+def test_with_offloaded_gradients_the_device_holds_little_but_weights(measure, more):
+    flags = {"offload_optimizer": True, "offload_gradients": True, "gradient_accumulation_steps": 2}
+    assert measure(**flags, **more, **BF16)["peak"] <= 2.6
+
+
+@pytest.mark.parametrize(("steps", "limit"), [(1, 14.5), (2, 16.5)])
+def test_host_bytes(npu, tmp_path, steps, limit):
+    """NumPy allocates every host buffer, and reports each to tracemalloc."""
+    held = []
+    flags = {"offload_optimizer": True, "offload_gradients": True, "optimizer_bucket_mb": 0.25, "max_steps": 2, **BF16}
+
+    def count(**_):
+        snapshot = tracemalloc.take_snapshot().filter_traces(
+            [tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)]
+        )
+        held.append(sum(trace.size for trace in snapshot.traces))
+
+    trainer = make_trainer(
+        tmp_path, lambda: llama(SMALL), [Calls(on_step_end=count)], gradient_accumulation_steps=steps, **flags
+    )
+    tracemalloc.start()
+    try:
+        trainer.train()
+    finally:
+        tracemalloc.stop()
+    print(steps, max(held) / parameter_count(trainer.model))
+    assert limit - 0.5 <= max(held) / parameter_count(trainer.model) <= limit
+
+
+def test_device_memory_is_linear_in_the_ratio(measure):
+    none, half, everything = (measure(offload_optimizer=True, offload_ratio=r, **BF16)["peak"] for r in (0, 0.5, 1))
+    assert none > 16 > 4.45 > everything
+    assert half == pytest.approx((none + everything) / 2, rel=0.05)

@@ -30,6 +30,9 @@ class TrainingArguments(trainers.TrainingArguments):
 
     offload_optimizer: bool = _option(False, "Keep the optimizer's moments and master weights in host memory.")
     offload_update: str = _option("auto", "Where offloaded state is updated: auto, host or device.")
+    offload_gradients: bool = _option(False, "Move each gradient to the host as soon as it is finished.")
+    offload_dir: str = _option(None, "Keep offloaded state in scratch files in this directory, not in RAM.")
+    offload_ratio: float = _option(1.0, "The share of the state, by bytes, that is offloaded.")
     flatten_param_grads: bool = _option(False, "Join parameters, gradients and state in flat buffers, on any device.")
     auto_dp: bool = _option(False, "Train data-parallel on the ranks of paddle.distributed.launch.")
     auto_dp_sharding_level: int = _option(0, "Shard nothing (0), the state (1), gradients too (2) or weights too (3).")
@@ -41,6 +44,9 @@ class TrainingArguments(trainers.TrainingArguments):
         offload.from_flags(self)
         if self.offload_optimizer:
             offload.refuse_rivals(self)
+        for name in ("offload_gradients", "offload_dir", "offload_ratio"):
+            if not self.offload_optimizer and getattr(self, name) != getattr(TrainingArguments, name):
+                raise ValueError(f"--{name} has no effect without --offload_optimizer. Add that flag.")
         check_level(self.auto_dp_sharding_level)
         if self.auto_dp:
             auto_dp.refuse_other_parallelism(self)

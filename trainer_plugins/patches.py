@@ -9,6 +9,7 @@ _ABSENT = object()
 class Patches:
     def __init__(self) -> None:
         self._made: list[tuple[Any, str, Any, Any, list[bool]]] = []
+        self._others: list[Callable[[], object]] = []
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """From now on `owner.name(...)` calls `wrapper(original, ...)`. A second call for one method does nothing."""
@@ -25,8 +26,14 @@ class Patches:
         self._made.append((owner, name, vars(owner).get(name, _ABSENT), value, in_force or []))
         vars(owner)[name] = value
 
+    def also(self, undo: Callable[[], object]) -> None:
+        """Something else to call when the patches are undone."""
+        self._others.append(undo)
+
     def undo(self) -> None:
         """Where other code has since wrapped a method, its wrapper stays, and ours only passes calls on."""
+        while self._others:
+            self._others.pop()()
         while self._made:
             owner, name, before, method, in_force = self._made.pop()
             in_force.clear()

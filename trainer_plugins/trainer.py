@@ -48,7 +48,7 @@ class TrainerMixin:
     def _set_state_dict_in_model(self, state_dict: dict[str, Any]) -> None:
         """Refuses the weights of another model, of which the stock method would load whatever fits."""
         if self._uses_plugins():
-            for name, param in getattr(self.model, "get_trainable_state_dict", self.model.state_dict)().items():
+            for name, param in trainers.saved_parameters(self.model).items():
                 saved = state_dict.get(name)
                 if (saved is None and not param.stop_gradient) or (
                     saved is not None and list(saved.shape) != list(param.shape)

@@ -50,6 +50,16 @@ CASES = {
         1e-4,
     ),
     "best model": (BEST, {"trainer_class": StockTrainer, "flatten_param_grads": True}, 1e-4),
+    "host gradients": (
+        {"model": models.Experts, "gradient_accumulation_steps": 2, "optimizer": models.grouped_momentum},
+        {"offload_optimizer": True, "offload_gradients": True, "offload_ratio": 0.5},
+        1e-4,
+    ),
+    "disk": (
+        {**SAVING, "unified_checkpoint": True, "fp16": True, "scale_loss": 256.0},
+        {"offload_optimizer": True, "offload_gradients": True, "offload_dir": True, "flatten_param_grads": True},
+        2e-2,
+    ),
     "lamb": ({"optimizer": models.lamb}, {"offload_optimizer": True}, 1e-4),
     "lora": ({"model": models.lora}, {}, 1e-4),
     "master gradients": ({**BF16, "amp_master_grad": True}, {"offload_optimizer": True}, 3e-2),
@@ -64,6 +74,7 @@ def parallel_run(case, level, folder, resume=None, **more):
     modes = []
     probe = Calls(on_step_end=lambda **_: modes.append(in_auto_dp_mode()))
     flags = {"auto_dp": True, "auto_dp_sharding_level": level, **common, **own, **more}
+    flags["offload_dir"] = str(folder) if "offload_dir" in flags else None
     # Paddle's own `all_gather_object`, which a save calls, reads too early when every stream is lazy.
     with nullcontext() if paddle.get_device() == "cpu" else emu.lazy(1 if "save_steps" in flags else 2):
         trainer = train(folder, resume, callbacks=[probe], **flags)
@@ -122,6 +133,7 @@ REFUSALS = {
 
 
 def scenarios(ranks, device):
+    paddle.distributed.fleet.init(is_collective=True)  # as the trainer would for unified checkpoints, were it the first
     found = {f"{case} {level}": partial(parallel_run, case, level) for case in JOBS[ranks, device] for level in LEVELS}
     if device == "npu":
         found |= {f"measured {level}": partial(measured, level) for level in LEVELS}

@@ -57,6 +57,7 @@ def mixes(kind):
     yield [NpuFlattenCallback()]
     for update in ("auto", "device") if "Adam" in kind else ("auto",):
         yield [OffloadCallback(update)]
+        yield [OffloadCallback(update, gradients=True, ratio=0.5)]
         yield from permutations([OffloadCallback(update), NpuFlattenCallback()])
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trainer_plugins.compat import fleet
+from trainer_plugins.compat import fleet, layers
 from trainer_plugins.compat.trainers import TrainerCallback
 from trainer_plugins.step.attachment import attachment_of, configure, undoing_on_error
 from trainer_plugins.step.options import DEFAULT_BUCKET_MB
@@ -29,10 +29,15 @@ class StepCallback(TrainerCallback):
                     f"{', '.join(fleet.VERIFIED)}, and --auto_dp, whose levels 2 and 3 replace stage2 and stage3."
                 )
         attachment = configure(optimizer, **self._common_options(args), **self._options(args))
+        if model is not None:
+            attachment.expect_sparse(layers.sparse_parameters(model))
         fleet.let_sync_reach_the_host(optimizer, attachment.until_the_end, attachment.options.bucket_bytes)
 
     def _common_options(self, args: Any) -> dict[str, Any]:
-        return {"default_bucket_mb": getattr(args, "optimizer_bucket_mb", DEFAULT_BUCKET_MB)}
+        return {
+            "default_bucket_mb": getattr(args, "optimizer_bucket_mb", DEFAULT_BUCKET_MB),
+            "accumulates": getattr(args, "gradient_accumulation_steps", None) != 1,
+        }
 
     def on_step_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
         # By now every callback has set its options, and no backward pass has run.

@@ -1,4 +1,4 @@
-"""The stock trainer's checkpoint files, read into host memory."""
+"""The stock trainer's checkpoint files, read and written with no tensor on the device."""
 
 import json
 import math
@@ -8,7 +8,11 @@ from typing import Any
 import numpy as np
 import paddle
 
+from trainer_plugins import mapped
+from trainer_plugins.compat import slots, tensors
+
 _STORED = {"F32": "float32", "F64": "float64", "F16": "float16", "BF16": "uint16", "U16": "uint16", "I64": "int64"}
+_CODES = {dtype: code for code, dtype in _STORED.items()} | {"bfloat16": "U16"}  # as the stock trainer writes it
 _OPTIMIZER_INDEX, _MASTER_INDEX = "optimizer.safetensors.index.json", "master_weights.safetensors.index.json"
 
 
@@ -54,7 +58,8 @@ def _mapped(folder: Path, index: dict[str, Any]) -> dict[str, np.ndarray]:
     """A safetensors file is the length of a JSON header, that header, and the tensors' bytes."""
     arrays = {}
     for name in sorted(set(index["weight_map"].values())):
-        data = np.memmap(folder / name, np.uint8, "c")
+        with (folder / name).open("rb") as file:
+            data = mapped.map_file(file, writable=False)
         start = 8 + int(data[:8].view("<u8")[0])
         for key, entry in json.loads(data[8:start].tobytes()).items():
             if key != "__metadata__":
@@ -63,3 +68,41 @@ def _mapped(folder: Path, index: dict[str, Any]) -> dict[str, np.ndarray]:
                     shape
                 )
     return arrays
+
+
+def write_unified_optimizer(folder: Path, state_dict: dict[str, Any], params: dict[str, Any], limit: int) -> None:
+    """Writes the files of a unified checkpoint `limit` bytes at a time. The stock writer first copies all to RAM."""
+    paths = {param.name: path for path, param in params.items()}
+    state = {}
+    for key, tensor in state_dict.items():
+        if key not in slots.NOT_TENSORS:
+            name = max((key[:end] for end in range(len(key)) if key[end] == "_" and key[:end] in paths), key=len)
+            state[f"{paths[name]}/{key[len(name) + 1 :].removeprefix('fp32_master_0_')}"] = tensor
+    masters = {paths[name]: tensor for name, tensor in state_dict.get("master_weights", {}).items()}
+    if masters:
+        masters |= {path: param for path, param in params.items() if param.dtype == paddle.float32}
+        _write(folder, _MASTER_INDEX, masters, limit, {})
+    _write(folder, _OPTIMIZER_INDEX, state, limit, {"master_weights": bool(masters)})
+
+
+def _write(folder: Path, index_name: str, values: dict[str, Any], limit: int, facts: dict[str, bool]) -> None:
+    name = index_name.replace(".safetensors.index.json", "-00001-of-00001.safetensors")
+    values = dict(sorted(values.items(), key=lambda item: -item[1].element_size()))  # keeps every tensor aligned
+    header: dict[str, Any] = {"__metadata__": {"format": "np"}}
+    size = 0
+    for key, tensor in values.items():
+        start, size = size, size + tensors.count(tensor) * tensor.element_size()
+        dtype = _CODES[tensors.dtype_name(tensor.dtype)]
+        header[key] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": [start, size]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with (folder / name).open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for tensor in values.values():
+            total, step = tensors.count(tensor), max(1, limit // tensor.element_size())
+            for start in range(0, total, step):
+                part = tensors.view(tensor, start, min(step, total - start))
+                file.write(tensors.as_array(part if tensors.on_host(part) else part.cpu()).view(np.uint8).data)
+                mapped.forget_pages()
+    index = {"metadata": {"total_size": size}, "weight_map": dict.fromkeys(values, name), **facts}
+    (folder / index_name).write_text(json.dumps(index, indent=4))

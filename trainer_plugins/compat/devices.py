@@ -48,6 +48,13 @@ def pinned(tensor: Tensor) -> Tensor:
     return tensor._copy_to(paddle.CUDAPinnedPlace(), True)
 
 
+def peak_bytes() -> int:
+    """The most that tensors have taken on the device."""
+    if kind() == "cpu":
+        return 0
+    return paddle.base.core.device_memory_stat_peak_value("Allocated", int(paddle.get_device().split(":")[1]))
+
+
 def new_stream() -> Any:
     return paddle.device.Stream()
 

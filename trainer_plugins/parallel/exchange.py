@@ -1,6 +1,7 @@
 """The stages of the step that talk to other ranks."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -115,19 +116,16 @@ class RankExchange(Exchange):
 
     def _gather_state(self, asked: bool) -> None:
         for lane in (lane for lane in self._lanes if lane.layout.ranks > 1):
-            for number, block in enumerate(lane.layout.blocks):
-                columns = lane.state.store.columns.items()
-                whole = {name: to_host(c, lane.layout, number, self._ranks, self._link, asked) for name, c in columns}
-                for param in (param for param in block.params if asked and lane.state.exists[param]):
-                    place = lane.layout.places[param]
-                    views = [
-                        (
-                            slot,
-                            tensors.view(
-                                whole[slot.name], place.start * slot.width, place.length * slot.width, slot.shape
-                            ),
-                        )
-                        for slot in lane.state.slots[param]
-                        if slot.width
-                    ]
-                    self._whole_state.append((lane.settings.params[param], views))
+            starts = [0, *accumulate(block.size for block in lane.layout.blocks)]
+            for name, column in lane.state.store.columns.items():
+                width = column.width
+                whole = lane.state.store.spare(starts[-1] * width, column.dtype) if asked else None
+                for start, block in zip(starts, lane.layout.blocks, strict=False):
+                    target = None if whole is None else tensors.view(whole, start * width, block.size * width)
+                    to_host(column, block, self._ranks, self._link, target)
+                for param in np.flatnonzero(lane.state.exists) if whole is not None else ():
+                    place, (slot,) = lane.layout.places[param], (s for s in lane.state.slots[param] if s.name == name)
+                    view = tensors.view(
+                        whole, (starts[place.block] + place.start) * width, place.length * width, slot.shape
+                    )
+                    self._whole_state.append((lane.settings.params[param], [(slot, view)]))

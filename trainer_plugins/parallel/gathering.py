@@ -41,13 +41,12 @@ class Gatherer:
         self._until_step: set[Key] = set()
         self._on_host = False
         self._patches = Patches()
-        self._undo: list[Callable[[], Any]] = []
         for layer in layers.eager_layers(model):
             own = set(self._blocks(layers.used_by(layer)))
-            self._undo.append(layer.register_forward_pre_hook(partial(self._enter, own)).remove)
-            self._undo.append(layer.register_forward_post_hook(partial(self._leave, layer is model)).remove)
+            self._patches.also(layer.register_forward_pre_hook(partial(self._enter, own)).remove)
+            self._patches.also(layer.register_forward_post_hook(partial(self._leave, layer is model)).remove)
             if own and not layers.is_compiled(layer):
-                self._undo.append(layers.watch_reads(layer, self._read))
+                self._patches.also(layers.watch_reads(layer, self._read))
         for param in (param for weights in sharded for param in weights.params):
             for name in _READERS:
                 self._patches.wrap(param, name, partial(self._read_through, param))
@@ -77,8 +76,6 @@ class Gatherer:
 
     def release(self) -> None:
         self._patches.undo()
-        while self._undo:
-            self._undo.pop()()
         self._keys.clear()
 
     def _blocks(self, values: Iterable[Tensor]) -> list[Key]:

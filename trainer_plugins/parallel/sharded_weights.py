@@ -6,7 +6,7 @@ from functools import partial
 import paddle
 
 from trainer_plugins.buckets import Layout
-from trainer_plugins.compat import tensors
+from trainer_plugins.compat import devices, tensors
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.parallel.schedule import Schedule
 from trainer_plugins.parallel.shards import to_host
@@ -81,8 +81,9 @@ class ShardedWeights(Weights):
                 tensors.drop_memory(param)
 
     def _gather_to_host(self, asked: bool) -> None:
-        for number in range(len(self.layout.blocks)):
-            whole = to_host(self.column, self.layout, number, self._ranks, self._link, asked)
+        for number, block in enumerate(self.layout.blocks):
+            whole = devices.host_zeros(block.size, self.column.dtype) if asked else None
+            to_host(self.column, block, self._ranks, self._link, whole)
             if whole is not None and number not in self._whole:
                 self._point_at(number, whole)
 

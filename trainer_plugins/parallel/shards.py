@@ -2,8 +2,9 @@
 
 import paddle
 
-from trainer_plugins.buckets import Bucket, Layout
-from trainer_plugins.compat import devices, tensors
+from trainer_plugins import mapped
+from trainer_plugins.buckets import Block, Bucket
+from trainer_plugins.compat import tensors
 from trainer_plugins.compat.collectives import Ranks
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.storage.columns import Blocks, Column
@@ -18,11 +19,10 @@ def gathered(column: Column, bucket: Bucket, ranks: Ranks, link: Link) -> Tensor
     return whole
 
 
-def to_host(column: Blocks, layout: Layout, block: int, ranks: Ranks, link: Link, wanted: bool) -> Tensor | None:
-    """The whole block in host memory, on the ranks that want it. The device holds one bucket at a time."""
-    whole = devices.host_zeros(layout.blocks[block].size * column.width, column.dtype) if wanted else None
-    for bucket in layout.blocks[block].buckets:
+def to_host(column: Blocks, block: Block, ranks: Ranks, link: Link, whole: Tensor | None) -> None:
+    """Fills `whole` with the block, on the ranks that give one. The device holds one bucket at a time."""
+    for bucket in block.buckets:
         values = gathered(column, bucket, ranks, link)
         if whole is not None:
             link.copy(tensors.view(whole, bucket.whole.start * column.width, values.shape[0]), values)
-    return whole
+        mapped.forget_pages()

@@ -19,7 +19,7 @@ from trainer_plugins.step import checks, report
 from trainer_plugins.step.options import Options
 from trainer_plugins.step.plan import Plan
 from trainer_plugins.step.step import Step
-from trainer_plugins.storage.gradients import UnexpectedGradients
+from trainer_plugins.storage.gradients import SPARSE, UnexpectedGradients
 
 _NAME = "_trainer_plugins"
 _attachments: "weakref.WeakSet[Attachment]" = weakref.WeakSet()
@@ -70,7 +70,7 @@ class Attachment:
         plan = Plan(self.optimizer, options, self._forms)
         if self.step is None and not plan.on_mesh:
             checks.check_saved_state(plan, slots.Tables(self.optimizer).contents())
-        checks.check_host_memory(plan, final=False)
+        checks.check_room(plan, final=False)
         self._outer, self.options, self._announced, self._groups_to_skip = outer, options, False, 0
         self._install()
 
@@ -79,12 +79,17 @@ class Attachment:
         checks.check_no_stock_plugin(self._outer)
         step = self.step
         if step is None or step.released or step.plan.options != self.options or step.plan.is_outdated():
+            if step and not step.released and step.plan.options == self.options:
+                checks.check_none_taken(step.lanes)
             del step
             step = self._rebuild()
         if not self._announced:
             self._announced = True
             logger.info(report.describe(step.plan))
         return step
+
+    def expect_sparse(self, params: list[Any]) -> None:
+        self._forms |= {param.name: SPARSE for param in params if not param.stop_gradient}
 
     def use_scaler(self, scaler: Any) -> None:
         if self.options.owns_gradients and scalers.is_plain(scaler) and not self.prepare().plan.on_mesh:
@@ -142,7 +147,7 @@ class Attachment:
 
     def _final_plan(self) -> Plan:
         plan = Plan(self.optimizer, self.options, self._forms)
-        checks.check_host_memory(plan, final=True)
+        checks.check_room(plan, final=True)
         return plan
 
     def _install(self) -> None:

@@ -1,16 +1,18 @@
 """Refusals that come before the first step."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 from weakref import WeakSet
 
 import psutil
 
-from trainer_plugins.compat import collectives, devices, optimizers, slots, tensors
+from trainer_plugins.compat import collectives, optimizers, slots, tensors
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.kernels.threads import local_ranks
 from trainer_plugins.log import size_text
 from trainer_plugins.step.plan import Plan
+from trainer_plugins.storage import scratch
+from trainer_plugins.updates.lane import Lane
 
 WEIGHTS_CHECKED: "WeakSet[Any]" = WeakSet()  # optimizers resumed from a checkpoint whose weights fit their model
 _OTHER_MODEL = (
@@ -19,11 +21,13 @@ _OTHER_MODEL = (
 )
 
 
-def check_host_memory(plan: Plan, final: bool) -> None:
+def check_room(plan: Plan, final: bool) -> None:
     """Until the plan is `final`, another callback may yet shard the state."""
-    wanted = sum(lane.state_bytes for lane in plan.lanes if lane.traits.offloaded or devices.kind() == "cpu")
+    wanted, on_disk = plan.host_bytes(), plan.disk_bytes()
     if not final and not plan.options.parallel:
-        wanted //= collectives.world_size()
+        wanted, on_disk = wanted // collectives.world_size(), on_disk // collectives.world_size()
+    if plan.options.offload and plan.options.offload.directory:
+        scratch.check_room(plan.options.offload.directory, on_disk)
     present = slots.Tables(plan.optimizer).contents().values()
     held = sum(
         tensors.count(t) * t.element_size()
@@ -34,7 +38,7 @@ def check_host_memory(plan: Plan, final: bool) -> None:
     if needed > available:
         raise MemoryError(
             f"The optimizer state needs {size_text(needed)} of host memory, and {size_text(available)} is available. "
-            "Free some memory, or keep a part of the state on the device with param.is_offload_opt = False."
+            "Put it on disk with --offload_dir, or keep a part on the device with --offload_ratio."
         )
 
 
@@ -60,6 +64,14 @@ def check_no_stock_plugin(optimizer: Any) -> None:
         raise ValueError(
             "PaddleNLP's npu_accelerate_plugin has replaced optimizer.step, and so has trainer_plugins. Remove the "
             "plugin: NpuFlattenCallback, or --flatten_param_grads with trainer_plugins.TrainingArguments, does its job."
+        )
+
+
+def check_none_taken(lanes: Sequence[Lane]) -> None:
+    if any(lane.gradients.pending for lane in lanes):
+        raise RuntimeError(
+            "A parameter was unfrozen or added in the middle of a step whose gradients are offloaded or sharded. "
+            "Do that between steps, for example in on_step_end."
         )
 
 

@@ -23,7 +23,8 @@ class Clipper:
     ) -> None:
         self._optimizer, self._groups, self._lanes, self._link = optimizer, groups, lanes, link
         self._exchange = exchange
-        # Norms are numbered: one for each group, then one for each parameter. The last number is the overflow.
+        # Sums are numbered: one for each group, one for each parameter, one for gradients that are only searched
+        # for an overflow, and the overflow itself.
         self._firsts = len(groups) + np.cumsum([0, *(len(lane.settings.params) for lane in lanes)])
 
     def scales_for(self, present: Sequence[np.ndarray]) -> list[Scales] | None:
@@ -35,8 +36,12 @@ class Clipper:
         applied = [self._applied(lane, active, kinds) for lane, active in zip(self._lanes, present, strict=True)]
         sums = [self._norm_numbers(index, kind) for index, kind in enumerate(applied)]
         flag = optimizers.take_overflow(self._optimizer)
-        own = [(lane, into) for lane, into in zip(self._lanes, sums, strict=True) if self._exchange.counts(lane)]
-        totals = norms.measure(own, self._firsts[-1] + 1, flag, self._link)
+        own = [
+            (lane, np.where(active & (into < 0), self._firsts[-1], into) if lane.gradients.unchecked else into)
+            for lane, active, into in zip(self._lanes, present, sums, strict=True)
+            if self._exchange.counts(lane)
+        ]
+        totals = norms.measure(own, self._firsts[-1] + 2, flag, self._link)
         if flag is not None or any(into.max() >= 0 for into in sums):
             totals = self._exchange.total(totals)
         if flag is not None:
@@ -51,6 +56,7 @@ class Clipper:
                 factor = np.where(into >= 0, lane_high / np.maximum(lengths[into], lane_high), 1.0)
             if lane.gradients.column.dtype in dtypes.HALF:  # stock multiplies by a factor of the gradient's type
                 factor = dtypes.rounded(factor, lane.gradients.column.dtype)
+            factor = factor * lane.gradients.factor
             clamped = kind == clips.VALUE
             scales.append(Scales(factor, np.where(clamped, lane_low, -np.inf), np.where(clamped, lane_high, np.inf)))
         return scales

@@ -12,13 +12,16 @@ from trainer_plugins.parallel.sharded_gradients import ShardedGradients
 from trainer_plugins.parallel.sharded_weights import ShardedWeights
 from trainer_plugins.parallel.whole_operator import WholeOperator
 from trainer_plugins.step.plan import LanePlan, Plan
+from trainer_plugins.storage.disk import DiskStore
 from trainer_plugins.storage.flat_gradients import FlatGradients
 from trainer_plugins.storage.flat_weights import FlatWeights
 from trainer_plugins.storage.gradients import SPARSE, Gradients
+from trainer_plugins.storage.host_sums import HostSums
 from trainer_plugins.storage.link import Link
 from trainer_plugins.storage.state import State
-from trainer_plugins.storage.stores import MemoryStore
+from trainer_plugins.storage.stores import MemoryStore, Store
 from trainer_plugins.storage.sums import Sums
+from trainer_plugins.storage.taken_gradients import TakenGradients
 from trainer_plugins.storage.weights import Weights
 from trainer_plugins.updates.device import DeviceUpdate
 from trainer_plugins.updates.host import HostUpdate
@@ -57,7 +60,11 @@ class Lanes:
         slots = [member.slots for member in plan.members]
         self._weights.append(self._weights_of(plan))
         self._gradients.append(self._gradients_of(plan))
-        store = MemoryStore(plan.layout, [slot for slot in slots[0] if slot.width], self._link, plan.traits.offloaded)
+        large = [slot for slot in slots[0] if slot.width]
+        if large and (directory := self._plan.directory_of(plan)):
+            store: Store = DiskStore(plan.layout, large, self._link, directory)
+        else:
+            store = MemoryStore(plan.layout, large, self._link, plan.traits.offloaded)
         state = State(plan.layout, slots, list(plan.rule.powers), store, self._link)
         return Lane(plan.layout, plan.rule, plan.settings, state, self._weights[-1], self._gradients[-1])
 
@@ -72,8 +79,12 @@ class Lanes:
 
     def _gradients_of(self, plan: LanePlan) -> Gradients:
         params, form, layout, link = plan.settings.params, plan.traits.gradient, plan.layout, self._link
+        offloaded, sum_dtype = self._plan.offloads_gradients(plan.traits), self._plan.sum_dtype(plan.traits)
         if self._schedule and plan.traits.level >= 2:
-            return ShardedGradients(params, form, layout, Sums(layout, form, False, link), link, self._schedule)
+            sums = HostSums(layout, sum_dtype, False, link) if offloaded else Sums(layout, form, False, link)
+            return ShardedGradients(params, form, layout, sums, link, self._schedule)
+        if offloaded:
+            return TakenGradients(params, form, layout, HostSums(layout, sum_dtype, True, link), link)
         return FlatGradients(params, form, layout, link) if self._is_flat(plan) else Gradients(params, form, link)
 
     def _update(self, plan: LanePlan, lane: Lane) -> HostUpdate | DeviceUpdate:

@@ -32,9 +32,9 @@ def measure(sums: Sequence[tuple[Lane, np.ndarray]], count: int, flag: Any, link
     The scaler's overflow `flag` is added to the last sum, so that it is read in the same wait.
     """
     totals = np.zeros(count)
-    launched: list[tuple[list[int], Tensor]] = []
+    launched: list[tuple[list[int], Tensor, float]] = []
     if isinstance(flag, Tensor):
-        launched.append(([count - 1], tensors.shaped(flag.astype("float32"), [1])))
+        launched.append(([count - 1], tensors.shaped(flag.astype("float32"), [1]), 1.0))
     elif flag:
         totals[-1] = 1
     for lane, into in sums:
@@ -44,13 +44,22 @@ def measure(sums: Sequence[tuple[Lane, np.ndarray]], count: int, flag: Any, link
         if column.on_host and column.dtype in dtypes.FLOATS and lane.gradients.form != SPARSE:
             rows = into[table.param]
             squares = squared_norms(column.addresses(table), table.length * (rows >= 0), column.dtype)
-            totals += np.bincount(rows.clip(0), squares, count)
+            totals += np.bincount(rows.clip(0), squares, count) * lane.gradients.factor**2
+            totals[-1] += lane.gradients.unchecked and not np.isfinite(squares).all()
         elif found := pieces(lane, into):
             norms = [gradients.squared_norm(gradient) for _, gradient in found]
-            launched.append(([kind for kind, _ in found], paddle.concat(norms) if len(norms) > 1 else norms[0]))
-    for (into_each, norms), values in zip(launched, _read([norms for _, norms in launched], link), strict=True):
+            launched.append(
+                (
+                    [kind for kind, _ in found],
+                    paddle.concat(norms) if len(norms) > 1 else norms[0],
+                    lane.gradients.factor,
+                )
+            )
+    for (into_each, norms, factor), values in zip(
+        launched, _read([norms for _, norms, _ in launched], link), strict=True
+    ):
         # The stock clip adds up half-precision norms in half precision.
-        totals += dtypes.rounded(np.bincount(into_each, values, count), tensors.dtype_name(norms.dtype))
+        totals += dtypes.rounded(np.bincount(into_each, values, count), tensors.dtype_name(norms.dtype)) * factor**2
     return totals
 
 

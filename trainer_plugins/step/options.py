@@ -14,11 +14,18 @@ DEFAULT_BUCKET_MB = 32.0
 class Offload:
     update: str = "auto"
     bucket_mb: float | None = None  # None leaves it to `Options.default_bucket_mb`
+    gradients: bool = False
+    directory: str | None = None
+    ratio: float = 1.0
 
     def __post_init__(self) -> None:
         if self.update not in UPDATES:
             raise ValueError(f"Unknown --offload_update mode {self.update!r}. Use one of {', '.join(UPDATES)}.")
         check_bucket(self.bucket_mb)
+        if isinstance(self.ratio, bool) or not isinstance(self.ratio, Real) or not 0 <= float(self.ratio) <= 1:
+            raise ValueError(f"--offload_ratio (ratio) is a share of the state, from 0 to 1, not {self.ratio!r}.")
+        if self.directory == "":
+            raise ValueError("--offload_dir (directory) is empty. Give a path, or leave it out.")
 
 
 @dataclass(frozen=True)
@@ -27,21 +34,24 @@ class Options:
     flatten: bool = False
     parallel: Parallel | None = None
     default_bucket_mb: float = DEFAULT_BUCKET_MB
+    accumulates: bool = True  # whether a step may have several backward passes
     merged_groups: bool = False  # see `optimizers.merges_groups`
 
     @property
     def owns_gradients(self) -> bool:
         """Whether the step keeps the gradients, and so has to unscale and clear them."""
-        return self.flatten or self.parallel is not None
+        return self.flatten or self.parallel is not None or self.takes_gradients
 
     @property
     def takes_gradients(self) -> bool:
         """Whether gradients leave their parameters during the backward pass."""
-        return self.parallel is not None and self.parallel.level >= 2
+        return bool((self.offload and self.offload.gradients) or (self.parallel and self.parallel.level >= 2))
 
     def after_training(self) -> "Options":
         """The model is a plain model again, and offloaded state stays where it is."""
-        return replace(self, flatten=False, parallel=None)
+        return replace(
+            self, flatten=False, parallel=None, offload=self.offload and replace(self.offload, gradients=False)
+        )
 
     @property
     def bucket_bytes(self) -> int:

@@ -74,6 +74,7 @@ class Plan:
         # A model of distributed tensors has no lanes: see `mesh_step`.
         self.on_mesh = DISTRIBUTED in forms.values() or any(member.param.is_dist() for member in everyone)
         _refuse_what_buckets_cannot_do(self, forms)
+        self._offloaded = _share_to_offload(everyone, options.offload.ratio) if options.offload else set()
         alike: dict[Traits, list[Member]] = defaultdict(list)
         for member in everyone:
             if not member.param.stop_gradient and not self.on_mesh:
@@ -88,6 +89,34 @@ class Plan:
         options = self.options
         lanes = [f"{len(lane.members)} tensors at level {lane.traits.level} with {lane.traits}" for lane in self.lanes]
         return [type(self.optimizer).__name__, f"buckets of {options.bucket_bytes} bytes", str(options.offload), *lanes]
+
+    def offloads_gradients(self, traits: Traits) -> bool:
+        return bool(self.options.offload and self.options.offload.gradients) and traits.gradient != SPARSE
+
+    def sum_dtype(self, traits: Traits) -> str:
+        """The type in which offloaded gradients add up."""
+        return "float32" if self.options.accumulates and traits.gradient in dtypes.HALF else traits.gradient
+
+    def directory_of(self, lane: LanePlan) -> str | None:
+        return self.options.offload.directory if self.options.offload and lane.traits.offloaded else None
+
+    def disk_bytes(self) -> int:
+        return sum(lane.state_bytes for lane in self.lanes if self.directory_of(lane))
+
+    def host_bytes(self) -> int:
+        """Of state and gradients, without the few buckets on their way."""
+        total = 0
+        for lane in self.lanes:
+            if (lane.traits.offloaded or devices.kind() == "cpu") and not self.directory_of(lane):
+                total += lane.state_bytes
+            if self.offloads_gradients(lane.traits):
+                elements = sum(block.size for block in lane.layout.blocks)
+                total += (
+                    elements
+                    // (lane.layout.ranks if lane.traits.level >= 2 else 1)
+                    * dtypes.itemsize(self.sum_dtype(lane.traits))
+                )
+        return total
 
     def frozen_to_shard(self) -> list[Tensor]:
         parallel = self.options.parallel
@@ -118,7 +147,7 @@ class Plan:
             gradient=forms.get(param.name, gradients.expected_dtype(param)),
             main_grad=gradients.has_main_grad(param),
             slots=tuple((slot.name, slot.dtype, slot.width) for slot in member.slots),
-            offloaded=self.options.offload is not None and bool(getattr(param, "is_offload_opt", True)),
+            offloaded=id(param) in self._offloaded,
             level=self._level(param),
         )
 
@@ -176,9 +205,21 @@ class Plan:
         """The elements of a bucket: no column of it, in fp32 or wider, is larger than the bucket size."""
         widths = [dtypes.itemsize(dtype) * width for _, dtype, width in traits.slots]
         cost: float = max(4, dtypes.itemsize(traits.dtype), *widths)
-        if traits.offloaded and not on_host:
-            cost = max(cost, sum(widths) / _STAGED_BUCKETS)
+        if not on_host:
+            staged = sum(widths) * traits.offloaded + 4 * self.offloads_gradients(traits)
+            cost = max(cost, staged / _STAGED_BUCKETS)
         return max(1, int(self.options.bucket_bytes / cost))
+
+
+def _share_to_offload(everyone: list[Member], ratio: float) -> set[int]:
+    """Whole parameters, by `id`, whose state comes closest to `ratio` of the bytes: the largest that fit first."""
+    members = [m for m in everyone if not m.param.stop_gradient and getattr(m.param, "is_offload_opt", True)]
+    room, chosen = ratio * sum(member.state_bytes for member in members), set()
+    for member in sorted(members, key=lambda member: -member.state_bytes) if ratio else ():
+        if member.state_bytes <= room:
+            room -= member.state_bytes
+            chosen.add(id(member.param))
+    return chosen
 
 
 def _refuse_what_buckets_cannot_do(plan: Plan, forms: Mapping[str, str]) -> None:

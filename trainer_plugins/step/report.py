@@ -46,12 +46,18 @@ def _offload(plan: Plan) -> str:
     kept = [lane for lane in plan.lanes if not lane.traits.offloaded]
     updates = {"the fused host update" if lane.on_host else f"{name}'s own operator" for lane in offloaded or kept}
     how = " and ".join(sorted(updates)) or "no update"
-    if devices.kind() == "cpu":
+    on_disk = f"in {plan.options.offload.directory}" if plan.options.offload and plan.disk_bytes() else None
+    if devices.kind() == "cpu" and not on_disk:
         return f"on the CPU there is nothing to move; {_size(plan.lanes)} of {name} state gets {how} in place."
-    moved = sum(lane.state_bytes for lane in offloaded)
+    freed = sum(lane.state_bytes for lane in offloaded)
+    gradients = (
+        "go to the host during the backward pass"
+        if plan.options.offload and plan.options.offload.gradients
+        else "stay too"
+    )
     return (
-        f"{_size(offloaded)} of {name} state lives in host memory and gets {how}, which frees {moved:,} bytes on "
-        f"{devices.kind()}; weights, gradients and {_size(kept)} of state stay there."
+        f"{_size(offloaded)} of {name} state lives {on_disk or 'in host memory'} and gets {how}, which frees "
+        f"{freed:,} bytes on {devices.kind()}; weights and {_size(kept)} of state stay there, and gradients {gradients}."
     )
 
 

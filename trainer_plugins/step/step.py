@@ -39,22 +39,26 @@ class Step:
 
     def __call__(self) -> None:
         try:
-            present = self._gradients()
-            self._create_state(present)
-            scales = self._clipper.scales_for(present)
-            if scales is None:  # overflow: the scaler backs off and no state moves
-                return
-            ready = self.link.mark() if self.plan.options.offload else None
-            for lane, update, active, scale in zip(self.lanes, self._updates, present, scales, strict=True):
-                if active.any():
-                    update.apply(active, scale, ready)
-                    lane.advance_powers(active)
-            self.exchange.publish(present)
+            with self.link.meter.stepping():
+                self._run()
         finally:
             self._reduced = None
             self.link.drain()
             for lane in self.lanes:
                 lane.gradients.end_step()
+
+    def _run(self) -> None:
+        present = self._gradients()
+        self._create_state(present)
+        scales = self._clipper.scales_for(present)
+        if scales is None:  # overflow: the scaler backs off and no state moves
+            return
+        ready = self.link.mark() if self.plan.options.offload else None
+        for lane, update, active, scale in zip(self.lanes, self._updates, present, scales, strict=True):
+            if active.any():
+                update.apply(active, scale, ready)
+                lane.advance_powers(active)
+        self.exchange.publish(present)
 
     def unscale(self, scale: Tensor, only_taken: bool = False) -> list[Tensor]:
         """The scaler's part of the step. Returns overflow flags, which are still on the device."""
@@ -62,6 +66,9 @@ class Step:
         for lane, active in zip(self.lanes, self._gradients(), strict=True):
             # The stock scaler does not see `main_grad`, so under `amp_master_grad` the clip alone shrinks it.
             if lane.gradients.main or (only_taken and not lane.gradients.taken):
+                continue
+            if lane.gradients.column.on_host:  # the norm's pass finds an overflow, and the update's pass unscales
+                lane.gradients.factor, lane.gradients.unchecked = lane.gradients.factor / float(scale), True
                 continue
             # Some devices' kernels take a byte of scratch for each element of an operand, so those are kept short.
             if found := norms.pieces(lane, active - 1, parts=4):

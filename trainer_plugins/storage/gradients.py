@@ -26,6 +26,8 @@ class Gradients:
 
     taken = False  # whether they have left their parameters, so that the scaler and the trainer do not see them
     factor = 1.0  # what they still have to be multiplied by
+    unchecked = False  # whether the scaler has left the search for an overflow to the step
+    pending = False  # whether any has been taken since they were cleared
 
     def __init__(self, params: Sequence[Tensor], form: str, link: Link) -> None:
         self.params, self.form, self._link = params, form, link

@@ -8,6 +8,7 @@ import paddle
 from trainer_plugins.compat import devices, tensors
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.log import logger
+from trainer_plugins.storage.meter import Meter
 
 Pairs = list[tuple[Tensor, Tensor]]  # target and source
 
@@ -15,14 +16,16 @@ Pairs = list[tuple[Tensor, Tensor]]  # target and source
 class Transfer:
     """Copies under way. It keeps their tensors alive, and the event that they wait for: dropping one blocks."""
 
-    def __init__(self, event: Any, held: object) -> None:
-        self._event, self._held = event, held
+    def __init__(self, event: Any, held: object, meter: Meter) -> None:
+        self._event, self._held, self._meter = event, held, meter
 
     def wait(self) -> None:
         """Blocks the host until the copies have ended."""
         if self._held is not None:
-            self._event.synchronize()
+            with self._meter.waiting():
+                self._event.synchronize()
             self._held = None
+            self._meter.transfer_ends()
 
     def precede_compute(self) -> None:
         """Makes the kernels launched from now on wait for the copies."""
@@ -35,6 +38,7 @@ class Link:
         self.limit = limit  # the most bytes that one copy moves
         self.remote = devices.kind() != "cpu"  # on the CPU, the host is the device
         self.pinning = devices.can_pin()
+        self.meter = Meter()
         self._streams: dict[str, Any] = {}
         self._latest: dict[str, Transfer] = {}
 
@@ -87,15 +91,21 @@ class Link:
 
     def _start(self, direction: str, pairs: Pairs, after: Any) -> Transfer:
         if not pairs:
-            return Transfer(None, None)
+            return Transfer(None, None, self.meter)
         if direction not in self._streams:
             self._streams[direction] = devices.new_stream()
         stream = self._streams[direction]
         stream.wait_event(after)
+        self.meter.transfer_begins()
+        size = sum(tensors.count(source) * source.element_size() for _, source in pairs)
+        if direction == "up":
+            self.meter.to_device_bytes += size
+        else:
+            self.meter.to_host_bytes += size
         with devices.on_stream(stream):
             for target, source in pairs:
                 tensors.copy(target, source, self.limit, blocking=False)
-        self._latest[direction] = Transfer(stream.record_event(), (pairs, after))
+        self._latest[direction] = Transfer(stream.record_event(), (pairs, after), self.meter)
         return self._latest[direction]
 
 

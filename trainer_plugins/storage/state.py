@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import paddle
 
-from trainer_plugins import dtypes
+from trainer_plugins import dtypes, mapped
 from trainer_plugins.buckets import Layout, Span
 from trainer_plugins.compat import devices, tensors
 from trainer_plugins.compat.slots import MASTER, Slot
 from trainer_plugins.compat.tensors import Tensor, shaped
 from trainer_plugins.storage.columns import Column
 from trainer_plugins.storage.link import Link
-from trainer_plugins.storage.stores import MemoryStore
+from trainer_plugins.storage.stores import Store
 
 
 class State:
@@ -24,7 +24,7 @@ class State:
     """
 
     def __init__(
-        self, layout: Layout, slots: Sequence[Sequence[Slot]], powers: Sequence[str], store: MemoryStore, link: Link
+        self, layout: Layout, slots: Sequence[Sequence[Slot]], powers: Sequence[str], store: Store, link: Link
     ) -> None:
         self.layout, self.slots, self.store, self._link = layout, slots, store, link
         self.exists = np.zeros(len(slots), bool)
@@ -43,6 +43,7 @@ class State:
             elif value is not None or slot.name == MASTER or slot.fill or self._written[param]:
                 for span in self._pieces(param):
                     self._link.copy(self.store.columns[slot.name].view(span), _first_value(slot, span, value, weights))
+                    mapped.forget_pages()
         self.exists[param] = self._written[param] = True
 
     def small(self, param: int, slot: Slot) -> Tensor:

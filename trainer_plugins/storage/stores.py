@@ -4,23 +4,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from trainer_plugins.buckets import Bucket, Layout
+from trainer_plugins.compat import devices
 from trainer_plugins.compat.slots import Slot
+from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.storage.columns import Blocks, Column
 from trainer_plugins.storage.link import Link
 
 
-class MemoryStore:
-    """State in the memory of the host or of the device."""
-
+class Store:
+    columns: dict[str, Blocks]
     resident = True  # whether `columns` serve a step directly, with no `open` and `close`
 
-    def __init__(self, layout: Layout, slots: Sequence[Slot], link: Link, on_host: bool) -> None:
-        self.on_host = on_host or not link.remote
-        lengths = [block.size // layout.ranks for block in layout.blocks]
-        self.columns = {
-            slot.name: Blocks([link.zeros(n * slot.width, slot.dtype, on_host) for n in lengths], width=slot.width)
-            for slot in slots
-        }
+    def spare(self, length: int, dtype: str) -> Tensor:
+        """Room off the device for a copy of the state."""
+        return devices.host_zeros(length, dtype)
 
     @contextmanager
     def visiting(self, buckets: Sequence[Bucket]) -> Iterator[None]:
@@ -32,3 +29,14 @@ class MemoryStore:
 
     def close(self, bucket: Bucket) -> None:
         """The bucket's new state is complete in the columns that `open` gave."""
+
+
+class MemoryStore(Store):
+    """State in the memory of the host or of the device."""
+
+    def __init__(self, layout: Layout, slots: Sequence[Slot], link: Link, on_host: bool) -> None:
+        lengths = [block.size // layout.ranks for block in layout.blocks]
+        self.columns = {
+            slot.name: Blocks([link.zeros(n * slot.width, slot.dtype, on_host) for n in lengths], width=slot.width)
+            for slot in slots
+        }

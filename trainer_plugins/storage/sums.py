@@ -16,6 +16,9 @@ class Sums:
     def add(self, span: Span, values: Tensor) -> None:
         self.column.view(span).add_(values)
 
+    def include(self, span: Span) -> None:
+        """After `finish`: other code is about to write there."""
+
     def finish(self) -> None:
         """Makes `column` hold all that was added since `clear`, and zeros elsewhere."""
 

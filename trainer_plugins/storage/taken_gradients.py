@@ -7,6 +7,7 @@ import numpy as np
 from trainer_plugins.buckets import Layout
 from trainer_plugins.compat import gradients, tensors
 from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.storage.columns import Blocks
 from trainer_plugins.storage.gradients import Gradients
 from trainer_plugins.storage.link import Link
 from trainer_plugins.storage.sums import Sums
@@ -15,6 +16,7 @@ from trainer_plugins.storage.sums import Sums
 class TakenGradients(Gradients):
     """A parameter that has had a gradient keeps one, of zeros, until `clear(False)`: that is the stock rule."""
 
+    column: Blocks
     taken = True
 
     def __init__(self, params: Sequence[Tensor], form: str, layout: Layout, sums: Sums, link: Link) -> None:
@@ -26,6 +28,7 @@ class TakenGradients(Gradients):
     def collect(self) -> np.ndarray:
         self.flush()
         self.sums.finish()
+        self.include(self.held)
         return self.held & [not param.stop_gradient for param in self.params]
 
     def flush(self) -> None:
@@ -37,13 +40,18 @@ class TakenGradients(Gradients):
 
     def include(self, present: np.ndarray) -> None:
         self.held |= present
+        for index in np.flatnonzero(present) if self.column.whole else ():
+            self.sums.include(self.layout.places[index])
+
+    def include_names(self, names: set[str]) -> None:
+        self.held |= [param.name in names for param in self.params]
 
     def held_names(self) -> list[str]:
         return [self.params[index].name for index in np.flatnonzero(self.held)]
 
     def clear(self, set_to_zero: bool) -> None:
         self.sums.clear()
-        self.factor = 1.0
+        self.factor, self.unchecked, self.pending = 1.0, False, False
         if not set_to_zero:
             self.held[:] = False
 
@@ -66,7 +74,7 @@ class TakenGradients(Gradients):
                 f"The gradient of {self.params[index].name} is sparse or distributed, so it cannot be offloaded or "
                 "sharded. Make it dense, or train without --offload_gradients and at a sharding level of 0."
             )
-        self.held[index] = True
+        self.held[index] = self.pending = True
         values = gradient.contiguous() if self._fits(gradient) else gradient.astype(self.form).contiguous()
         self._add(index, tensors.flat(values))
 

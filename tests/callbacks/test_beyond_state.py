@@ -1,0 +1,230 @@
+"""Gradients on the host, state on disk, a share of the state, and the step's own figures."""
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+
+import paddle
+import psutil
+import pytest
+from paddlenlp.trainer import Trainer as StockTrainer
+from paddlenlp.trainer import TrainerCallback
+
+from tests import emulated_device as emu
+from tests import loops
+from tests.callbacks.test_offload import BF16, SETTINGS
+from tests.parallel import models
+from tests.support import SMALL, Calls, assert_close, llama, make_trainer, outcome, partly_frozen, train, weights
+from tests.updates.test_optimizers import BUCKET, EVERY, FORMS, SOMETIMES
+from trainer_plugins import NpuFlattenCallback, OffloadCallback, TrainingArguments
+from trainer_plugins.step.attachment import attachment_of
+
+GRADIENTS = {"offload_optimizer": True, "offload_gradients": True}
+MORE = {
+    "tied under reentrant recompute": (
+        {"model": lambda: partly_frozen(recompute_use_reentrant=True), "recompute": True},
+        1e-5,
+    ),
+    "idle": ({"model": models.Experts, "max_steps": 8}, 1e-5),
+    "bf16 accumulation": ({**BF16, "gradient_accumulation_steps": 3}, 2e-2),
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS | MORE)
+def test_training_with_offloaded_gradients_is_stock(npu, tmp_path, name):
+    flags, tolerance = (SETTINGS | MORE)[name]
+    stock = train(tmp_path, **flags)
+    everything = {
+        "offload_update": "device",
+        "flatten_param_grads": True,
+        "offload_dir": str(tmp_path),
+        "offload_ratio": 0.6,
+    }
+    for lazy, more in ((1, {"trainer_class": StockTrainer}), (2, everything)):
+        with emu.lazy(lazy):
+            ours = train(tmp_path, **GRADIENTS, **more, **flags)
+        assert_close(outcome(ours), outcome(stock), tolerance)
+        assert ours.lr_scheduler.last_epoch == stock.lr_scheduler.last_epoch
+
+
+@pytest.mark.parametrize("device", ["cpu", "npu"])
+@pytest.mark.parametrize("name", [name for name in EVERY if name != "adam custom clip"])
+def test_every_optimizer_and_disk_is_bit_for_bit_ram(tmp_path, name, device):
+    paddle.set_device(device)
+    loop = {"used": SOMETIMES, **FORMS.get(name, {})}
+    with emu.lazy(2):
+        in_ram, on_disk = (
+            loops.run(EVERY[name], [OffloadCallback(bucket_mb=BUCKET, gradients=True, directory=folder)], **loop)
+            for folder in (None, tmp_path / "new" / "folder")
+        )
+    assert_close(in_ram, loops.run(EVERY[name], **loop))
+    assert_close(on_disk, in_ram, 0)
+    assert not list((tmp_path / "new" / "folder").iterdir())
+
+
+def test_a_custom_clip_cannot_see_offloaded_gradients():
+    with pytest.raises(ValueError, match=r"Mine has to see whole gradients.*--offload_gradients"):
+        loops.run(EVERY["adam custom clip"], [OffloadCallback(gradients=True)])
+
+
+def test_gradients_come_down_during_the_backward_pass(npu):
+    params = loops.parameters()
+    callback, optimizer = OffloadCallback(gradients=True), EVERY["adamw"](params)
+    loops.begin(optimizer, [callback, NpuFlattenCallback()])
+    callback.on_step_begin(None, None, None, optimizer=optimizer)
+    emu.reset_counters()
+    loops.backward(params, 0)
+    assert emu.counters()["d2h_bytes"] == 4 * sum(loops.array(param).size for param in params)
+    assert [param.grad for param in params] == [None] * len(params)
+
+
+def test_a_second_train_remembers_idle_parameters(npu, tmp_path):
+    results = []
+    for flags in ({}, GRADIENTS):
+        trainer = train(tmp_path, model=models.Experts, lr_scheduler_type="constant", **flags)
+        trainer.train()
+        results.append(outcome(trainer))
+    assert_close(*results)
+
+
+def test_an_abandoned_run_takes_no_gradients_from_the_next_trainer(npu, tmp_path):
+    def fail(**_):
+        raise RuntimeError("stop")
+
+    first = make_trainer(tmp_path, callbacks=[Calls(on_step_begin=fail)], trainer_class=StockTrainer, **GRADIENTS)
+    with pytest.raises(RuntimeError, match="stop"):
+        first.train()
+    assert_close(weights(train(tmp_path, model=lambda: first.model).model), weights(train(tmp_path).model))
+
+
+def test_the_figures_reach_a_reporter_that_was_added_earlier(npu, tmp_path):
+    seen = []
+
+    class Reporter(TrainerCallback):
+        def on_log(self, args, state, control, logs, **kwargs):
+            seen.append(dict(logs))
+
+    trainer = train(tmp_path, callbacks=[Reporter(), OffloadCallback(directory=tmp_path)], logging_steps=2, **BF16)
+    count = sum(value.size for value in weights(trainer.model).values())
+    figures = {name.removeprefix("offload_"): value for name, value in seen[1].items()}
+    assert figures["bytes_to_host"] == figures["bytes_to_device"] == 2 * count
+    assert figures["disk_bytes"] == pytest.approx(24 * count, rel=0.02)
+    assert figures["peak_device_bytes"] >= 4 * count
+    assert {"transfer_seconds", "update_seconds", "wait_seconds"} <= figures.keys()
+
+
+@pytest.mark.parametrize("flag", [{"offload_gradients": True}, {"offload_dir": "state"}, {"offload_ratio": 0.5}])
+def test_each_flag_needs_offload_optimizer(tmp_path, flag):
+    with pytest.raises(ValueError, match="without --offload_optimizer"):
+        TrainingArguments(str(tmp_path), device="cpu", **flag)
+
+
+@pytest.mark.parametrize("ratio", [-0.1, 1.5, float("nan"), "half"])
+def test_a_ratio_outside_0_to_1(ratio):
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        OffloadCallback(ratio=ratio)
+
+
+def test_a_directory_that_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(OSError, match=r"file/state cannot take the optimizer state, which needs 14,272 bytes"):
+        loops.run(EVERY["adamw"], [OffloadCallback(directory=tmp_path / "file" / "state")])
+
+
+def test_a_directory_that_is_too_small(tmp_path):
+    with paddle.LazyGuard():
+        layer = paddle.nn.Linear(2**20, shutil.disk_usage(tmp_path).total // 2**22, bias_attr=False)
+    optimizer = paddle.optimizer.AdamW(parameters=layer.parameters())
+    with pytest.raises(OSError, match=r"needs [\d,]+ bytes .*: it has .* free"):
+        loops.begin(optimizer, [OffloadCallback(directory=tmp_path, bucket_mb=2**16)])
+
+
+@pytest.mark.parametrize("mode", [os.O_RDONLY, os.O_WRONLY], ids=["write", "read"])
+def test_a_failure_in_a_worker_thread_names_the_directory_and_spares_the_checkpoint(npu, tmp_path, mode):
+    def break_the_file(state, optimizer, **_):
+        if state.global_step == 2:
+            descriptor = attachment_of(optimizer).step.lanes[0].state.store._file.fileno()
+            os.dup2(other := os.open(f"/proc/self/fd/{descriptor}", mode), descriptor)
+            os.close(other)
+
+    flags = {
+        "offload_optimizer": True,
+        "offload_dir": str(tmp_path / "state"),
+        "save_strategy": "steps",
+        "save_steps": 2,
+    }
+    expected = outcome(train(tmp_path / "unbroken", **flags))
+    threads = threading.active_count()
+    with pytest.raises(OSError, match=r"--offload_dir .*state: Bad file descriptor"):
+        train(tmp_path, callbacks=[Calls(on_step_begin=break_the_file)], **flags)
+    assert threading.active_count() <= threads
+    assert_close(outcome(train(tmp_path, tmp_path / "checkpoint-2", **flags)), expected, 0)
+
+
+def test_ctrl_c_ends_the_run_and_a_kill_leaves_no_file(tmp_path):
+    script = """
+import signal, sys, paddle
+from trainer_plugins.step.attachment import configure
+from trainer_plugins.step.options import Offload
+signal.signal(signal.SIGINT, signal.default_int_handler)
+weight = paddle.create_parameter([2000, 2000], "float32")
+optimizer = paddle.optimizer.AdamW(parameters=[weight])
+configure(optimizer, offload=Offload(bucket_mb=0.25, directory=sys.argv[1]))
+weight.sum().backward()
+optimizer.step()
+print("stepping", flush=True)
+while True:
+    optimizer.step()
+"""
+    for signal in (2, 9):
+        with subprocess.Popen([sys.executable, "-c", script, tmp_path], stdout=subprocess.PIPE, text=True) as process:
+            try:
+                assert "stepping\n" in iter(process.stdout.readline, "")
+                process.send_signal(signal)
+                assert process.wait(30) == -signal
+            finally:
+                process.kill()
+        assert not list(tmp_path.iterdir())
+
+
+def peak_ram_of(action):
+    """How far the process grows while `action` runs."""
+    with open("/proc/self/clear_refs", "w") as file:
+        file.write("5")
+    before = psutil.Process().memory_info().rss
+    action()
+    with open("/proc/self/status") as file:
+        return next(int(line.split()[1]) * 1024 for line in file if line.startswith("VmHWM")) - before
+
+
+def test_unified_checkpoints_never_hold_the_state_in_ram(tmp_path):
+    flags = {
+        "offload_optimizer": True,
+        "offload_dir": str(tmp_path),
+        "unified_checkpoint": True,
+        "optimizer_bucket_mb": 0.25,
+    }
+    flags |= {"model": lambda: llama(SMALL), "max_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    grown = []
+
+    def watch_the_save(**_):
+        handler = trainer.unified_checkpoint_handler
+        save = handler.save_unified_optimizer
+        handler.save_unified_optimizer = lambda *args: grown.append(peak_ram_of(lambda: save(*args)))
+
+    trainer = make_trainer(tmp_path, callbacks=[Calls(on_train_begin=watch_the_save)], **flags)
+    trainer.train()
+    resumed = make_trainer(tmp_path, **flags)
+    resumed.create_optimizer_and_scheduler(1)
+
+    def resume():
+        resumed._load_optimizer_and_scheduler(str(tmp_path / "checkpoint-1"))
+        loops.begin(resumed.optimizer, [OffloadCallback(bucket_mb=0.25, directory=tmp_path)])
+        attachment_of(resumed.optimizer).prepare()
+
+    grown.append(peak_ram_of(resume))
+    assert len(grown) == 2
+    assert max(grown) < 12 * 2**20  # of 50 MiB
+    assert_close(loops.state(resumed.optimizer), loops.state(trainer.optimizer), 0)

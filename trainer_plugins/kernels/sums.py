@@ -1,0 +1,25 @@
+"""Adding one run of elements to another, of any float types."""
+
+from typing import Any
+
+from trainer_plugins.kernels import threads
+from trainer_plugins.kernels.elements import TOKENS, load, store
+from trainer_plugins.kernels.threads import claim, kernel
+
+_ROW = 1 << 16
+
+
+@kernel()
+def _add(cursor: Any, into: int, into_type: Any, values: int, values_type: Any, length: int, first: bool) -> None:
+    while True:
+        start = claim(cursor) * _ROW
+        if start >= length:
+            return
+        for i in range(start, min(start + _ROW, length)):
+            value = load(values, i, values_type)
+            store(into, i, into_type, value if first else load(into, i, into_type) + value)
+
+
+def add(into: int, into_dtype: str, values: int, values_dtype: str, length: int, first: bool) -> None:
+    """Both are addresses. The `first` values replace what is there."""
+    threads.run(_add, length, into, TOKENS[into_dtype], values, TOKENS[values_dtype], length, first)

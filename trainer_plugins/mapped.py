@@ -1,0 +1,23 @@
+"""Files mapped into memory, kept from piling up in the process as they are read or written."""
+
+import mmap
+import weakref
+from typing import IO
+
+import numpy as np
+
+_maps: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+
+
+def map_file(file: IO[bytes], writable: bool) -> np.ndarray:
+    """The file's bytes. The array stays valid after the file is closed."""
+    # Paddle wraps only writable arrays, so a file that is only read is mapped copy-on-write.
+    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_COPY)
+    _maps.add(mapping)
+    return np.frombuffer(mapping, np.uint8)
+
+
+def forget_pages() -> None:
+    """Hands the pages touched so far back to the system's cache, which writes them out and drops them as it needs."""
+    for mapping in _maps:
+        mapping.madvise(mmap.MADV_DONTNEED)

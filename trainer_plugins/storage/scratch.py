@@ -1,0 +1,34 @@
+"""Scratch files. They have no name, so each run and rank has its own and the system removes them, even after a kill."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import IO
+
+from trainer_plugins.log import size_text
+
+
+def check_room(directory: str, size: int) -> None:
+    """Creates the directory if it is missing."""
+    create(directory, 0, size).close()
+    if (free := shutil.disk_usage(directory).free) < size:
+        raise _refusal(directory, size, f"it has {size_text(free)} free")
+
+
+def create(directory: str, size: int, needed: int | None = None) -> IO[bytes]:
+    """A file of zeros whose space is reserved, so that no later write can run out of it."""
+    try:
+        Path(directory).mkdir(parents=True, exist_ok=True)
+        file = tempfile.TemporaryFile(dir=directory, buffering=0)  # noqa: SIM115
+        os.posix_fallocate(file.fileno(), 0, max(size, 1))
+    except OSError as error:
+        raise _refusal(directory, needed or size, error.strerror) from error
+    return file
+
+
+def _refusal(directory: str, size: int, cause: str | None) -> OSError:
+    return OSError(
+        f"--offload_dir {directory} cannot take the optimizer state, which needs {size:,} bytes ({size_text(size)}): "
+        f"{cause}. Choose a writable directory with that much room."
+    )
