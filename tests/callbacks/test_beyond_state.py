@@ -156,10 +156,9 @@ def test_a_failure_in_a_worker_thread_names_the_directory_and_spares_the_checkpo
         "save_steps": 2,
     }
     expected = outcome(train(tmp_path / "unbroken", **flags))
-    threads = threading.active_count()
     with pytest.raises(OSError, match=r"--offload_dir .*state: Bad file descriptor"):
         train(tmp_path, callbacks=[Calls(on_step_begin=break_the_file)], **flags)
-    assert threading.active_count() <= threads
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("offload_dir")]
     assert_close(outcome(train(tmp_path, tmp_path / "checkpoint-2", **flags)), expected, 0)
 
 

@@ -133,7 +133,8 @@ REFUSALS = {
 
 
 def scenarios(ranks, device):
-    paddle.distributed.fleet.init(is_collective=True)  # as the trainer would for unified checkpoints, were it the first
+    if ranks == 2:  # as the trainer would for unified checkpoints, if that scenario came first
+        paddle.distributed.fleet.init(is_collective=True)
     found = {f"{case} {level}": partial(parallel_run, case, level) for case in JOBS[ranks, device] for level in LEVELS}
     if device == "npu":
         found |= {f"measured {level}": partial(measured, level) for level in LEVELS}

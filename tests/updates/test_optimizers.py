@@ -17,7 +17,7 @@ BUCKET = 0.001  # 262 elements: some parameters share a bucket, and others are s
 
 class Halved(opt.AdamW):
     def _append_optimize_op(self, block, pair):
-        super()._append_optimize_op(block, (pair[0], pair[1] / pair[1].abs().max()))
+        super()._append_optimize_op(block, (pair[0], pair[1] / (1 + pair[1].abs().max())))
 
 
 class OwnStep(opt.AdamW):

@@ -1,6 +1,8 @@
 """Paddle's process groups, with what the gloo backend lacks filled in."""
 
 import json
+import os
+import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import numpy as np
 import paddle
 import paddle.distributed as dist
+from paddle.base import core
 
 from trainer_plugins import dtypes
 from trainer_plugins.compat import devices, tensors
@@ -114,8 +117,25 @@ def along(mesh: Any, axis: str) -> Ranks:
 
 
 def _join_one_of(lines: Sequence[tuple[int, ...]]) -> Ranks:
-    made = [Ranks(line, dist.new_group(list(line))) for line in lines]
-    own = [ranks for ranks in made if dist.get_rank() in ranks.members]
-    if not own:
-        raise ValueError(f"Rank {dist.get_rank()} is not in the global mesh. List every rank in it.")
-    return own[0]
+    if sorted(rank for line in lines for rank in line) != list(range(world_size())):
+        raise ValueError(f"The global mesh has to list each of the {world_size()} ranks once.")
+    own = next(line for line in lines if dist.get_rank() in line)
+    if len(own) == 1:
+        return Ranks(own, None)
+    if devices.kind() == "cpu":
+        return Ranks(own, _gloo_group(own))
+    return Ranks(own, {line: dist.new_group(list(line)) for line in lines}[own])
+
+
+def _gloo_group(members: tuple[int, ...]) -> Any:
+    """`new_group` has all gloo groups meet under the same keys of one store, where they mix up addresses."""
+    host, rank = os.environ["PADDLE_CURRENT_ENDPOINT"].rpartition(":")[0], members.index(dist.get_rank())
+    with socket.create_server((host, 0)) as probe:
+        host, port = world().objects([host, probe.getsockname()[1]])[members[0]]
+    store = core.TCPStore(host, port, rank == 0, len(members))
+    number = dist.collective._new_ring_id()
+    group = dist.communication.group.Group(
+        rank, number, list(members), core.ProcessGroupGloo.create(store, rank, len(members), number)
+    )
+    group.store = store  # it has to outlive the group
+    return group

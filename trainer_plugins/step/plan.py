@@ -257,7 +257,8 @@ def _members(optimizer: Optimizer, groups: list[Group]) -> list[Member]:
 def _refuse_shared_memory(params: list[Tensor]) -> None:
     users: dict[int, Tensor] = {}
     for param in params:
-        other = users.setdefault((param.is_dense() and param.data_ptr()) or id(param), param)
+        address = param.is_dense() and tensors.has_memory(param) and param.data_ptr()
+        other = users.setdefault(address or id(param), param)
         if other is not param:
             raise ValueError(
                 f"Parameters {other.name} and {param.name} share their memory, which these flags cannot keep. "

@@ -57,7 +57,8 @@ def _offload(plan: Plan) -> str:
     )
     return (
         f"{_size(offloaded)} of {name} state lives {on_disk or 'in host memory'} and gets {how}, which frees "
-        f"{freed:,} bytes on {devices.kind()}; weights and {_size(kept)} of state stay there, and gradients {gradients}."
+        f"{freed:,} bytes on {devices.kind()}; weights and {_size(kept)} of state stay there, "
+        f"and gradients {gradients}."
     )
 
 

@@ -57,7 +57,7 @@ class DiskStore(Store):
         self._ahead = deque(buckets)
         self._free: deque[tuple[Buffers, Future[None] | None]] = deque((window, None) for window in self._windows)
         self._reading: dict[Bucket, tuple[Buffers, Future[None]]] = {}
-        with ThreadPoolExecutor(1) as self._writer, ThreadPoolExecutor(1) as self._reader:
+        with ThreadPoolExecutor(1, "offload_dir") as self._writer, ThreadPoolExecutor(1, "offload_dir") as self._reader:
             self._read_ahead()
             yield
             for _, writing in self._free:
