@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import paddle
@@ -71,6 +72,117 @@ def test_a_kernel_sees_an_upload_only_after_its_stream_waits_for_it():
         assert target.sum().item() == 4
         paddle.device.current_stream().wait_event(uploaded)
         assert target.sum().item() == 0
+
+
+# At this speed a few floats take milliseconds, and ENDLESS floats take an hour.
+SLOW = 4000
+ENDLESS = 3_600_000
+
+
+def start_copy(stream, target, source):
+    with paddle.device.stream_guard(stream):
+        target.copy_(source, False)
+    return stream.record_event()
+
+
+def test_a_copy_on_the_link_arrives_with_nobody_waiting():
+    source, target = paddle.ones([40]), host_zeros(40)
+    with emu.link(SLOW):
+        arrived = start_copy(paddle.device.Stream(), target, source)
+        for _ in range(6000):
+            if arrived.query():
+                break
+            time.sleep(0.01)
+        assert arrived.query()
+        assert target.numpy().sum() == 40
+
+
+@pytest.mark.parametrize("obstacle", ["none", "direction", "stream", "event"])
+def test_a_copy_passes_an_endless_upload_unless_it_has_to_follow_it(obstacle):
+    endless = paddle.ones([ENDLESS]), host_zeros(ENDLESS)
+    short = (paddle.ones([4]), host_zeros(4)) if obstacle == "direction" else (host_zeros(4), paddle.ones([4]))
+    first = paddle.device.Stream()
+    second = first if obstacle == "stream" else paddle.device.Stream()
+    with emu.link(SLOW):
+        uploaded = start_copy(first, *endless)
+        if obstacle == "event":
+            second.wait_event(uploaded)
+        copied = start_copy(second, *short)
+        time.sleep(0.1)  # a copy that wrongly went ahead gets the time to arrive
+        if obstacle == "none":
+            copied.synchronize()
+        states = uploaded.query(), first.query(), copied.query(), second.query()
+    assert states == (False, False, obstacle == "none", obstacle == "none")
+    for target, source in (endless, short):  # leaving the block delivers the rest
+        np.testing.assert_array_equal(target.numpy(), source.numpy())
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda stream, event: event.synchronize(),
+        lambda stream, event: stream.synchronize(),
+        lambda stream, event: paddle.device.synchronize(),
+        lambda stream, event: (paddle.device.current_stream().wait_event(event), paddle.ones([1])),
+    ],
+    ids=["event", "stream", "device", "kernel"],
+)
+def test_a_wait_lasts_until_a_chain_of_copies_has_arrived(wait):
+    source, middle, target = paddle.to_tensor(np.ones(100, "float32"), place="cpu"), paddle.zeros([100]), host_zeros(4)
+    head, up, down = middle._slice(0, 4), paddle.device.Stream(), paddle.device.Stream()
+    with emu.link(SLOW):
+        uploaded = start_copy(up, middle, source)
+        down.wait_event(uploaded)
+        downloaded = start_copy(down, target, head)
+        wait(down, downloaded)
+        assert target.numpy().sum() == 4
+
+
+def test_a_blocking_copy_outlasts_a_shorter_one_the_other_way():
+    source, target, longer = host_zeros(100), paddle.ones([100]), paddle.ones([200])
+    arrival = host_zeros(200)
+    with emu.link(SLOW):
+        uploaded = start_copy(paddle.device.Stream(), target, source)
+        arrival.copy_(longer, True)
+        assert uploaded.query()
+        assert arrival.numpy().sum() == 200
+
+
+def test_a_link_leaves_no_delay_behind():
+    endless, short = (paddle.ones([ENDLESS]), host_zeros(ENDLESS)), (paddle.ones([4]), host_zeros(4))
+    stream = paddle.device.Stream()
+    with emu.link(SLOW):
+        uploaded = start_copy(stream, *endless)
+    assert start_copy(stream, *endless).query()
+    with emu.link(SLOW):
+        stream.wait_event(uploaded)
+        copied = start_copy(stream, *short)
+        np.testing.assert_array_equal(paddle.ones([40]).numpy(), 1)
+        assert copied.query()
+
+
+LINK_FROM_ENVIRONMENT = """
+import os, numpy as np, paddle
+paddle.set_device("npu")
+source, target = paddle.ones([2**20]), paddle.to_tensor(np.zeros(2**20, "float32"), place="cpu")
+target.copy_(source, False)
+print(target.numpy().sum(), flush=True)
+os._exit(0)
+"""
+
+
+def test_the_command_line_limits_the_link(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(LINK_FROM_ENVIRONMENT)
+    command = [sys.executable, "-m", "tests.emulated_device", "--link", "1KB", script]
+    result = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=120)
+    assert result.stdout.splitlines()[-1:] == ["0.0"], result.stderr
+
+
+@pytest.mark.parametrize("speed", [-1, 0.5, float("inf"), float("nan")])
+def test_a_bad_link_speed_is_refused(speed):
+    with pytest.raises(ValueError, match="bytes a second"), emu.link(speed):
+        pass
 
 
 def test_counts_kernels_and_copies():

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from .compiler import LIBRARY_NAME
-from .variables import checked_cap, checked_lazy_mode
+from .variables import checked_cap, checked_lazy_mode, checked_link_speed
 
 _CounterVisitor = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64)
 
@@ -31,6 +31,16 @@ def reset_counters() -> None:
 def lazy(mode: int) -> Iterator[None]:
     """Holds asynchronous copies back until something waits for them: 1 on side streams, 2 on all, 0 on none."""
     with _exchanged(_plugin().emu_exchange_laziness, checked_lazy_mode(mode)):
+        yield
+
+
+@contextmanager
+def link(speed: float) -> Iterator[None]:
+    """Limits copies to `speed` bytes a second each way, or lifts the limit with 0. It overrides lazy mode.
+
+    Copies that are under way when the block begins or ends arrive at once.
+    """
+    with _exchanged(_plugin().emu_exchange_link_speed, checked_link_speed(speed)):
         yield
 
 
@@ -72,7 +82,7 @@ def _exchanged(exchange: Callable[[int], int], value: int) -> Iterator[None]:
 def _plugin() -> ctypes.CDLL:
     """Opens the library that Paddle has loaded, and never a second copy of it."""
     plugin = ctypes.CDLL(str(Path(os.environ["CUSTOM_DEVICE_ROOT"], LIBRARY_NAME)), mode=os.RTLD_NOLOAD)
-    for exchange in (plugin.emu_exchange_laziness, plugin.emu_exchange_capacity):
+    for exchange in (plugin.emu_exchange_laziness, plugin.emu_exchange_capacity, plugin.emu_exchange_link_speed):
         exchange.argtypes = [ctypes.c_int64]
         exchange.restype = ctypes.c_int64
     return plugin

@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "counters.h"
+#include "link.h"
 #include "plugin.h"
 #include "streams.h"
 
@@ -35,8 +36,13 @@ C_Status copy(C_Device, C_Stream stream, void* target, const void* source, size_
   note_work();
 
   const auto move_bytes = [=] { std::memmove(target, source, size); };
+  constexpr bool to_host = direction == Direction::kToHost;
   // A copy within the device is never held back: CPU kernels issue them, and read the result at once.
-  if (crosses && stream && holds_copies_back(stream)) {
+  if (crosses && link::is_limited() && stream) {
+    stream->busy_until = link::send(to_host, target, source, size, stream->busy_until);
+  } else if (crosses && link::is_limited()) {
+    link::wait_for(link::send(to_host, target, source, size, {}));
+  } else if (crosses && stream && holds_copies_back(stream)) {
     count("deferred");
     stream->queue->push(move_bytes);
   } else {

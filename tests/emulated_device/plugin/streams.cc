@@ -1,6 +1,7 @@
 // Streams and events.
 #include "streams.h"
 
+#include <algorithm>
 #include <set>
 
 #include "counters.h"
@@ -8,12 +9,14 @@
 struct C_Event_st {
   std::shared_ptr<emu::WorkQueue> queue;  // null before the event is recorded, and once the host has waited for it
   uint64_t position = 0;
+  emu::link::Time time = {};
 };
 
 namespace emu {
 namespace {
 
 auto& streams = *new std::set<C_Stream>;
+auto& events = *new std::set<C_Event>;
 auto& devices_with_a_stream = *new std::set<int>;
 
 C_Status create_stream(C_Device device, C_Stream* stream) {
@@ -34,7 +37,8 @@ C_Status destroy_stream(C_Device, C_Stream stream) {
 
 C_Status query_stream(C_Device, C_Stream stream) {
   Lock lock = lock_device();
-  return stream->queue->has_reached(stream->queue->end()) ? C_SUCCESS : C_FAILED;
+  const bool idle = stream->queue->has_reached(stream->queue->end()) && link::has_delivered(stream->busy_until);
+  return idle ? C_SUCCESS : C_FAILED;
 }
 
 C_Status synchronize_stream(C_Device, C_Stream stream) {
@@ -52,13 +56,14 @@ C_Status synchronize_device(C_Device) {
 C_Status record_event(C_Device, C_Stream stream, C_Event event) {
   Lock lock = lock_device();
   note_work();
-  if (stream) *event = {stream->queue, stream->queue->end()};
+  if (stream) *event = {stream->queue, stream->queue->end(), stream->busy_until};
   return C_SUCCESS;
 }
 
 C_Status query_event(C_Device, C_Event event) {
   Lock lock = lock_device();
-  return !event->queue || event->queue->has_reached(event->position) ? C_SUCCESS : C_FAILED;
+  if (!event->queue) return C_SUCCESS;
+  return event->queue->has_reached(event->position) && link::has_delivered(event->time) ? C_SUCCESS : C_FAILED;
 }
 
 // Paddle also calls this when it destroys an event, which is no new wait if the host has already waited for it.
@@ -67,6 +72,7 @@ C_Status synchronize_event(C_Device, C_Event event) {
   if (!event->queue) return C_SUCCESS;
   note_wait(event);
   event->queue->run_until(event->position);
+  link::wait_for(event->time);
   event->queue = nullptr;
   return C_SUCCESS;
 }
@@ -74,7 +80,10 @@ C_Status synchronize_event(C_Device, C_Event event) {
 // The wait is itself queued: the other stream catches up when this one gets that far.
 C_Status stream_wait_event(C_Device, C_Stream stream, C_Event event) {
   Lock lock = lock_device();
-  if (stream && event->queue && event->queue != stream->queue) {
+  if (!stream || !event->queue || event->queue == stream->queue) return C_SUCCESS;
+  if (link::is_limited()) {
+    stream->busy_until = std::max(stream->busy_until, event->time);
+  } else {
     stream->queue->push([recorded = *event] { recorded.queue->run_until(recorded.position); });
   }
   return C_SUCCESS;
@@ -95,12 +104,20 @@ void WorkQueue::run_until(uint64_t position) {
 
 void finish_stream(C_Stream stream) {
   Lock lock = lock_device();
-  if (stream) stream->queue->run_all();
+  if (!stream) return;
+  stream->queue->run_all();
+  link::wait_for(stream->busy_until);
 }
 
 void finish_all_streams() {
   Lock lock = lock_device();
   for (C_Stream stream : streams) finish_stream(stream);
+}
+
+void forget_link_times() {
+  Lock lock = lock_device();
+  for (C_Stream stream : streams) stream->busy_until = {};
+  for (C_Event event : events) event->time = {};
 }
 
 void install_streams(C_DeviceInterface& callbacks) {
@@ -110,10 +127,14 @@ void install_streams(C_DeviceInterface& callbacks) {
   callbacks.synchronize_stream = synchronize_stream;
   callbacks.synchronize_device = synchronize_device;
   callbacks.create_event = [](C_Device, C_Event* event) {
+    Lock lock = lock_device();
     *event = new C_Event_st;
+    events.insert(*event);
     return C_SUCCESS;
   };
   callbacks.destroy_event = [](C_Device, C_Event event) {
+    Lock lock = lock_device();
+    events.erase(event);
     delete event;
     return C_SUCCESS;
   };

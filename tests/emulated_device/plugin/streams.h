@@ -1,5 +1,6 @@
 // A stream is a queue of work that has been issued and has not run. No thread works it off: it runs only when
-// something needs its result, which is the latest moment that a real device could choose.
+// something needs its result, which is the latest moment that a real device could choose. On a limited link,
+// copies go to link.h instead, and the stream only remembers when its last one ends.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +8,7 @@
 #include <functional>
 #include <memory>
 
+#include "link.h"
 #include "plugin.h"
 
 namespace emu {
@@ -31,9 +33,13 @@ class WorkQueue {
 void finish_stream(C_Stream stream);
 void finish_all_streams();
 
+// Frees every stream and event from the times that the link gave them.
+void forget_link_times();
+
 }  // namespace emu
 
 struct C_Stream_st {
   std::shared_ptr<emu::WorkQueue> queue;  // shared with events, which can outlive the stream
   bool is_side_stream;                    // false for the stream that kernels use by default
+  emu::link::Time busy_until = {};        // when its copies on the link end, and those that it waits for
 };
