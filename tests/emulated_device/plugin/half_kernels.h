@@ -9,7 +9,7 @@ namespace emu {
 // `half` is FLOAT16 or BFLOAT16. Operands of other types reach the kernel as they are.
 void run_in_half(const CpuKernel& fp32, phi::DataType half, RawCall& call);
 
-// The same for static programs and `_legacy_C_ops`. Throws for every kernel but the loss scaler's.
+// The same for static programs and `_legacy_C_ops`.
 void run_in_half(const CpuKernel& fp32, phi::DataType half, phi::KernelContext* context);
 
 }  // namespace emu

@@ -1,5 +1,7 @@
 // Registers each of Paddle's CPU kernels for the device. They work there because device memory is host memory.
 // A wrapper round each one counts it, and first runs the copies that its stream holds back.
+#include <dlfcn.h>
+
 #include <optional>
 #include <vector>
 
@@ -51,10 +53,24 @@ void* eager_entry(SharedKernel cpu, Half half) {
   });
 }
 
+// The CPU's update_loss_scaling refuses an overflow flag on a device. This gives it the same byte as a host tensor.
+phi::KernelContext with_flag_on_host(phi::KernelContext context, DenseTensor& host_flag) {
+  const int index = context.InputRangeAt(1).first;
+  const DenseTensor& flag = context.InputAt<DenseTensor>(index);
+  host_flag = shaped_like(flag, DataType::BOOL);
+  attach_scratch_memory(host_flag, phi::CPUPlace());
+  *static_cast<bool*>(host_flag.data()) = *static_cast<const bool*>(flag.data());
+  context.UpdataInput(index, &host_flag);
+  return context;
+}
+
 // Static programs and `_legacy_C_ops` pass the arguments in a KernelContext.
 phi::KernelFn context_entry(SharedKernel cpu, Half half) {
   return [cpu, half](phi::KernelContext* context) {
     const Launch launch(context->GetDeviceContext<phi::CustomContext>());
+    DenseTensor host_flag;
+    std::optional<phi::KernelContext> changed;
+    if (cpu->name == "update_loss_scaling") context = &changed.emplace(with_flag_on_host(*context, host_flag));
     half ? run_in_half(*cpu, *half, context) : cpu->kernel(context);
   };
 }
@@ -68,7 +84,8 @@ bool can_wrap(const CpuKernel& cpu) {
 phi::Kernel wrap(SharedKernel cpu, DataType dtype, Half half) {
   // Under mixed precision this kernel is chosen by its fp32 loss gradient, yet can be given a bf16 softmax.
   const bool mixes_types = cpu->name == "cross_entropy_with_softmax_grad" && dtype == DataType::FLOAT32;
-  phi::Kernel kernel(context_entry(cpu, half), eager_entry(cpu, mixes_types ? DataType::BFLOAT16 : half));
+  if (mixes_types) half = DataType::BFLOAT16;
+  phi::Kernel kernel(context_entry(cpu, half), eager_entry(cpu, half));
   *kernel.mutable_args_def() = cpu->signature();
   kernel.get_kerneltype_forvar_fn_ = cpu->kernel.get_kerneltype_forvar_fn_;
   return kernel;
@@ -88,10 +105,13 @@ phi::Kernel device_kernel(SharedKernel cpu, Backend device, DataType dtype, Half
   return kernel;
 }
 
+// The CPU's own bf16 SGD takes neither an fp32 learning rate nor a master weight.
+bool is_usable(const std::string& name, DataType dtype) { return name != "sgd" || dtype != DataType::BFLOAT16; }
+
 void register_operator(const std::string& name, phi::KernelKeyMap& kernels, Backend device) {
   std::vector<std::pair<phi::KernelKey, phi::Kernel>> added;
   for (const auto& [key, kernel] : kernels) {
-    if (key.backend() != Backend::CPU) continue;
+    if (key.backend() != Backend::CPU || !is_usable(name, key.dtype())) continue;
     const auto cpu = std::make_shared<const CpuKernel>(CpuKernel{name, kernel});
     const auto add = [&, layout = key.layout()](DataType dtype, Half half) {
       added.emplace_back(phi::KernelKey(device, layout, dtype), device_kernel(cpu, device, dtype, half));
@@ -101,15 +121,23 @@ void register_operator(const std::string& name, phi::KernelKeyMap& kernels, Back
     // The outputs of coalesce_tensor are views of one buffer, which fp32 stand-ins would not preserve.
     if (key.dtype() != DataType::FLOAT32 || !can_wrap(*cpu) || name == "coalesce_tensor") continue;
     for (DataType half : {DataType::BFLOAT16, DataType::FLOAT16}) {
-      if (!kernels.count(phi::KernelKey(Backend::CPU, key.layout(), half))) add(half, half);
+      if (!kernels.count(phi::KernelKey(Backend::CPU, key.layout(), half)) || !is_usable(name, half)) add(half, half);
     }
   }
   kernels.insert(added.begin(), added.end());
 }
 
+// At exit Paddle closes the plugin before it destroys the programs of `to_static`, which hold copies of the wrappers.
+void keep_library_loaded() {
+  Dl_info library;
+  dladdr(reinterpret_cast<void*>(&keep_library_loaded), &library);
+  dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+}
+
 }  // namespace
 
 void register_kernels() {
+  keep_library_loaded();
   // Custom devices are numbered after the built-in backends.
   const size_t type_id = phi::CustomRegisteredDeviceMap::Instance().GetOrRegisterGlobalDeviceTypeId(kDeviceType);
   const auto device = static_cast<Backend>(static_cast<size_t>(Backend::NUM_BACKENDS) + type_id);
