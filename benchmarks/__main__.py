@@ -39,7 +39,7 @@ def main() -> None:
     for name in args.suites:
         table = importlib.import_module(f"benchmarks.suites.{name}").run(settings)
         table.save(settings.output / f"{name}.json", machine)
-        print(f"\n{table.markdown()}\n{machine}. Medians of {settings.rounds} rounds; over 1x, ours is faster.")
+        print(f"\n{table.markdown()}\n{machine}.")
 
 
 if __name__ == "__main__":

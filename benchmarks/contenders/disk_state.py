@@ -14,6 +14,7 @@ from benchmarks.contenders.paddle_adamw import Stock
 from benchmarks.shapes import Shape, count
 from trainer_plugins import OffloadCallback
 from trainer_plugins.buckets import Layout
+from trainer_plugins.step.plan import PIPELINE_ELEMENTS
 from trainer_plugins.storage.disk import WINDOWS
 
 SLOTS, SLOT_BYTES = 3, 4  # two moments and the master weights, in fp32
@@ -52,7 +53,9 @@ class FilePass:
     """One thread reads and one writes, with buffered I/O, in the step's pieces and through as many windows."""
 
     def __init__(self, shapes: list[Shape], directory: str, bucket_mb: float) -> None:
-        layout = Layout([math.prod(shape) for shape in shapes], int(bucket_mb * 2**20) // SLOT_BYTES)
+        layout = Layout(
+            [math.prod(shape) for shape in shapes], min(int(bucket_mb * 2**20) // SLOT_BYTES, PIPELINE_ELEMENTS)
+        )
         self.sizes = [bucket.share.length * SLOT_BYTES for bucket in layout.buckets]
         self.column = sum(self.sizes)
         if not count(shapes) * SLOT_BYTES <= self.column <= 1.01 * count(shapes) * SLOT_BYTES:

@@ -12,7 +12,7 @@ from tests import emulated_device as emu
 class Job:
     """The results of `module.scenarios(ranks, device)`, a dict of functions that take a shared folder."""
 
-    def __init__(self, module, ranks, device, folder, *argv, timeout=400):
+    def __init__(self, module, ranks, device, folder, *argv, timeout=300):
         self.folder = folder
         argv = ["-m", __name__, module, device, folder, *argv]
         self._ended = emu.run_ranks(ranks, argv, timeout, lazy=1, device=device)

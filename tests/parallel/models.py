@@ -24,6 +24,17 @@ class Experts(nn.Layer):
         return nn.functional.cross_entropy(logits, labels), logits
 
 
+class Tagger(nn.Layer):
+    def __init__(self):
+        paddle.seed(7)
+        super().__init__()
+        self.layers = nn.Sequential(nn.Embedding(64, 16), nn.Linear(16, 24), nn.Tanh(), nn.Linear(24, 64))
+
+    def forward(self, input_ids, labels):
+        logits = self.layers(input_ids)
+        return nn.functional.cross_entropy(logits, labels), logits
+
+
 def lora():
     model = LoRAModel(llama(), LoRAConfig(target_modules=[".*q_proj.*", ".*down_proj.*"], r=3, dtype="float32"))
     model.mark_only_lora_as_trainable()

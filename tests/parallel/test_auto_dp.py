@@ -60,6 +60,7 @@ CASES = {
         {"offload_optimizer": True, "offload_gradients": True, "offload_dir": True, "flatten_param_grads": True},
         2e-2,
     ),
+    "to_static": ({"model": models.Tagger, "to_static": True}, {"offload_optimizer": True}, 1e-4),
     "lamb": ({"optimizer": models.lamb}, {"offload_optimizer": True}, 1e-4),
     "lora": ({"model": models.lora}, {}, 1e-4),
     "master gradients": ({**BF16, "amp_master_grad": True}, {"offload_optimizer": True}, 3e-2),

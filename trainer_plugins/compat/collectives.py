@@ -56,9 +56,8 @@ class Ranks:
             part = part.clone()  # not every backend allows the operands to overlap
         dist.stream.all_gather(whole, part, group=self.group, use_calc_stream=self._on_compute_stream)
 
-    def broadcast(self, tensor: Tensor) -> None:
-        """From the first rank."""
-        dist.stream.broadcast(tensor, self.members[0], group=self.group, use_calc_stream=self._on_compute_stream)
+    def broadcast(self, tensor: Tensor, root: int = 0) -> None:
+        dist.stream.broadcast(tensor, self.members[root], group=self.group, use_calc_stream=self._on_compute_stream)
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """The sum of an array of the host over the ranks, in fp32, which every backend can add."""
@@ -89,7 +88,13 @@ def world_size() -> int:
     return dist.get_world_size()
 
 
+def of_group(group: Any) -> Ranks:
+    return Ranks(tuple(group.ranks), group)
+
+
 def world() -> Ranks:
+    if world_size() == 1:
+        return Ranks((0,), None)
     if not dist.is_initialized():
         dist.init_parallel_env()
     return Ranks(tuple(range(world_size())), dist.collective._get_global_group())
@@ -108,7 +113,7 @@ def along(mesh: Any, axis: str) -> Ranks:
     """The ranks of `mesh` that differ from this one only along `axis`. Every rank has to call it."""
     grid = np.moveaxis(np.array(mesh.process_ids).reshape(mesh.shape), mesh.dim_names.index(axis), -1)
     lines = tuple(tuple(sorted(line)) for line in grid.reshape(-1, grid.shape[-1]).tolist())
-    everyone = world() if world_size() > 1 else Ranks((0,), None)
+    everyone = world()
     if lines == (everyone.members,):
         return everyone
     if lines not in _subgroups:
@@ -131,7 +136,8 @@ def _gloo_group(members: tuple[int, ...]) -> Any:
     """`new_group` has all gloo groups meet under the same keys of one store, where they mix up addresses."""
     host, rank = os.environ["PADDLE_CURRENT_ENDPOINT"].rpartition(":")[0], members.index(dist.get_rank())
     with socket.create_server((host, 0)) as probe:
-        host, port = world().objects([host, probe.getsockname()[1]])[members[0]]
+        port = probe.getsockname()[1]
+    host, port = world().objects([host, port])[members[0]]
     store = core.TCPStore(host, port, rank == 0, len(members))
     number = dist.collective._new_ring_id()
     group = dist.communication.group.Group(

@@ -10,7 +10,6 @@ from paddle import _C_ops
 from paddle.base import core
 from paddle.nn import clip
 
-from trainer_plugins.compat import tensors
 from trainer_plugins.compat.tensors import Tensor, dtype_name
 
 
@@ -39,9 +38,7 @@ def bind(param: Tensor, gradient: Tensor) -> None:
     if has_main_grad(param):
         param.main_grad = gradient
     else:
-        # Paddle takes only a gradient of the parameter's type, and `decorate(master_grad=True)` makes them fp32.
-        param._copy_gradient_from(tensors.shaped(param, param.shape))
-        tensors.replace_memory(param._grad_ivar(), gradient)
+        param._copy_gradient_from(gradient)
         param._unset_fake_empty()  # after `clear_grad`, Paddle would replace the tensor instead
 
 

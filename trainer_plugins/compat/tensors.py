@@ -34,9 +34,7 @@ def view(tensor: Tensor, start: int, length: int, shape: Sequence[int] | None = 
     part = flat._slice(start, start + length)
     if shape is not None:
         part._set_dims(list(shape))
-    result = core.eager.Tensor()
-    result.get_tensor()._share_data_with(part)
-    return result
+    return core.eager.Tensor(value=part, place=tensor.place)
 
 
 def on_host(tensor: Tensor) -> bool:
@@ -63,11 +61,11 @@ def copy(target: Tensor, source: Tensor, limit: int, blocking: bool = True) -> N
     total, step = count(source), max(1, limit // source.element_size())
     if total != count(target):  # Paddle would write past the end of a view
         raise ValueError(f"Cannot copy {total} elements into {count(target)}.")
+    if total <= step and target.shape == source.shape:  # Paddle would give the target the source's shape
+        return Tensor.copy_(target, source, blocking)  # a parameter's own `copy_` replaces its memory
     for start in range(0, total, step):
         length = min(step, total - start)
-        whole = length == total and target.shape == source.shape and target.stop_gradient and source.stop_gradient
-        into, out_of = (target, source) if whole else (view(target, start, length), view(source, start, length))
-        into.copy_(out_of, blocking)
+        view(target, start, length).copy_(view(source, start, length), blocking)
 
 
 def replace_memory(tensor: Tensor, source: Tensor) -> None:

@@ -181,7 +181,7 @@ class Attachment:
             return mesh_step(self.optimizer, step.plan.groups, self.options.parallel)
         unscaled, self._unscaled = self._unscaled, False
         # In a plain loop nobody has told us of the scaler, and it cannot have seen the gradients that we took.
-        if not unscaled and step.plan.options.takes_gradients and (scaler := scalers.calling()):
+        if not unscaled and any(lane.gradients.taken for lane in step.lanes) and (scaler := scalers.calling()):
             scalers.add_overflow(self.optimizer, step.unscale(scalers.scale_of(scaler), only_taken=True))
         step()
 

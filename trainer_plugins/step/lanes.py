@@ -4,7 +4,7 @@ from collections import defaultdict
 from functools import partial
 
 from trainer_plugins.buckets import Layout
-from trainer_plugins.compat import tensors
+from trainer_plugins.compat import gradients, tensors
 from trainer_plugins.parallel.exchange import Exchange, RankExchange
 from trainer_plugins.parallel.gathering import Gatherer
 from trainer_plugins.parallel.schedule import Schedule
@@ -85,6 +85,9 @@ class Lanes:
             return ShardedGradients(params, form, layout, sums, link, self._schedule)
         if offloaded:
             return TakenGradients(params, form, layout, HostSums(layout, sum_dtype, True, link), link)
+        if self._is_flat(plan) and form != gradients.expected_dtype(params[0]):
+            # `decorate(master_grad=True)` widens gradients after the backward pass, which cannot add into such a view.
+            return TakenGradients(params, form, layout, Sums(layout, form, True, link), link)
         return FlatGradients(params, form, layout, link) if self._is_flat(plan) else Gradients(params, form, link)
 
     def _update(self, plan: LanePlan, lane: Lane) -> HostUpdate | DeviceUpdate:

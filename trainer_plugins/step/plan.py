@@ -20,6 +20,7 @@ from trainer_plugins.updates.rules import Rule, rule_for
 from trainer_plugins.updates.settings import Settings
 
 _MOST_BUCKETS = 200_000  # more take minutes to lay out, and seconds of Python at every step
+PIPELINE_ELEMENTS = 1 << 20  # enough to outweigh the Python around a bucket, and few enough to stay in the cache
 _STAGED_BUCKETS = 1.25  # the state of one bucket, of which three are on the device with the operator's temporaries
 
 
@@ -165,7 +166,9 @@ class Plan:
             members = sorted(members, key=lambda member: self._owners[id(member.param)])
         settings, rule = self._settings(members), self._rule(traits)
         on_host = self._uses_kernel(traits, rule, settings)
-        layout = self.layout_of(list(settings.params), self._capacity(traits, on_host), rule.elementwise, traits.level)
+        layout = self.layout_of(
+            list(settings.params), self._capacity(traits, on_host, members), rule.elementwise, traits.level
+        )
         return LanePlan(traits, members, settings, rule, on_host, layout)
 
     def _settings(self, members: list[Member]) -> Settings:
@@ -201,14 +204,20 @@ class Plan:
         custom = [r for r in settings.regularizers()[0] if optimizers.penalty(r) is None]
         return f"the regularizer {type(custom[0]).__name__}" if custom else None
 
-    def _capacity(self, traits: Traits, on_host: bool) -> int:
+    def _capacity(self, traits: Traits, on_host: bool, members: list[Member]) -> int:
         """The elements of a bucket: no column of it, in fp32 or wider, is larger than the bucket size."""
         widths = [dtypes.itemsize(dtype) * width for _, dtype, width in traits.slots]
         cost: float = max(4, dtypes.itemsize(traits.dtype), *widths)
         if not on_host:
             staged = sum(widths) * traits.offloaded + 4 * self.offloads_gradients(traits)
             cost = max(cost, staged / _STAGED_BUCKETS)
-        return max(1, int(self.options.bucket_bytes / cost))
+        capacity = max(1, int(self.options.bucket_bytes / cost))
+        if not (on_host and traits.offloaded and self.options.offload):
+            return capacity
+        if self.options.offload.directory:
+            return min(capacity, PIPELINE_ELEMENTS)
+        # Nothing hides the first download and the last upload, so each should be a small part of the whole.
+        return min(capacity, max(PIPELINE_ELEMENTS, sum(tensors.count(member.param) for member in members) // 24))
 
 
 def _share_to_offload(everyone: list[Member], ratio: float) -> set[int]:

@@ -29,7 +29,7 @@ class State:
         self.layout, self.slots, self.store, self._link = layout, slots, store, link
         self.exists = np.zeros(len(slots), bool)
         self._written = np.zeros(len(slots), bool)  # the others still hold zeros
-        self.powers = {slot.name: np.ones(len(slots), slot.dtype) for slot in slots[0] if slot.name in powers}
+        self.powers = {slot.name: np.zeros(len(slots), slot.dtype) for slot in slots[0] if slot.name in powers}
         self._small: list[dict[str, Tensor]] = [{} for _ in slots]
 
     def create(self, param: int, weights: Column, saved: dict[str, Any]) -> None:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from trainer_plugins.buckets import Bucket
+from trainer_plugins.buckets import Bucket, Span
 from trainer_plugins.compat.slots import MASTER
-from trainer_plugins.compat.tensors import Tensor
-from trainer_plugins.storage.columns import Column, Window
-from trainer_plugins.storage.link import Link, Transfer, wait_for
+from trainer_plugins.compat.tensors import Tensor, shaped
+from trainer_plugins.storage.columns import Column, Separate, Window
+from trainer_plugins.storage.link import Link, Pairs, Transfer, wait_for
 from trainer_plugins.updates.adam import AdamKernel
 from trainer_plugins.updates.lane import Lane
 from trainer_plugins.updates.settings import Scales
@@ -23,6 +23,7 @@ class HostUpdate:
         self._lane, self._link = lane, link
         self._kernel = KERNELS[str(lane.rule.kernel)]
         self._buffers: dict[tuple[str, int], Tensor] = {}
+        self._views: dict[tuple[int, Span], Tensor] = {}
 
     def apply(self, active: np.ndarray, scales: Scales, ready: Any) -> None:
         """Updates the parameters of the mask `active`. Their gradients are final once the event `ready` has passed."""
@@ -44,17 +45,21 @@ class HostUpdate:
                 download.wait()
                 kernel(bucket.table, active, gradients, weights, store.open(bucket))
                 store.close(bucket)
-                uploads.append(self._link.upload(_copies(lane.weights.column, weights, bucket, kinds), ready))
+                uploads.append(
+                    self._link.upload(
+                        [pair[::-1] for pair in self._pairs(weights, lane.weights.column, bucket, kinds)], ready
+                    )
+                )
         wait_for(uploads)
 
     def _fetch(self, bucket: Bucket, turn: int, kinds: np.ndarray, ready: Any) -> tuple[Transfer, Column, Column]:
         lane = self._lane
         gradients = self._on_host("gradients", lane.gradients.column, bucket, turn)
         weights = self._on_host("weights", lane.weights.column, bucket, turn)
-        pairs = _copies(gradients, lane.gradients.column, bucket, kinds)
+        pairs = self._pairs(gradients, lane.gradients.column, bucket, kinds)
         if MASTER not in lane.state.store.columns:
             # A host copy would save this, and would miss any change that other code makes to the weights.
-            pairs += _copies(weights, lane.weights.column, bucket, kinds)
+            pairs += self._pairs(weights, lane.weights.column, bucket, kinds)
         return self._link.download(pairs, ready), gradients, weights
 
     def _on_host(self, name: str, column: Column, bucket: Bucket, turn: int) -> Column:
@@ -65,8 +70,17 @@ class HostUpdate:
             self._buffers[key] = self._link.host_zeros(self._lane.layout.largest_share, column.dtype)
         return Window(self._buffers[key], bucket.share)
 
-
-def _copies(target: Column, source: Column, bucket: Bucket, kinds: np.ndarray) -> list[tuple[Tensor, Tensor]]:
-    if target is source:
-        return []
-    return [(target.view(run), source.view(run)) for run in bucket.runs(kinds, target.joined and source.joined)]
+    def _pairs(self, window: Column, column: Column, bucket: Bucket, kinds: np.ndarray) -> Pairs:
+        """The bucket's parts in a window and on the device. Making two views takes longer than launching their copy."""
+        if window is column or not isinstance(window, Window):
+            return []
+        pairs, places = [], self._lane.layout.places
+        for run in bucket.runs(kinds, column.joined):
+            if isinstance(column, Separate) and run.length == places[run.param].length:
+                key, tensor = (id(window.buffer), run), column.tensors[run.param]
+                if key not in self._views:
+                    self._views[key] = shaped(window.view(run), tensor.shape)
+                pairs.append((self._views[key], tensor))
+            else:
+                pairs.append((window.view(run), column.view(run)))
+        return pairs
