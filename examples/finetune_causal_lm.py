@@ -1,106 +1,110 @@
-"""Fine-tune SmolLM2-135M-Instruct on the Python language reference, which comes with Python.
+"""Fine-tune a causal model, in full or with LoRA, on your file or on Python's documentation.
 
     python examples/finetune_causal_lm.py --offload_optimizer
     python examples/finetune_causal_lm.py --offload_optimizer --bf16 --fp16_opt_level O2 --max_steps 200
+    python examples/finetune_causal_lm.py --flatten_param_grads --lora --learning_rate 1e-3 \\
+        --train_file examples/samples/instructions.jsonl --num_train_epochs 3
 
 Every trainer flag works, and overrides the defaults below. `--help` lists them.
 """
 
-import random
-import resource
-import shutil
-import sys
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from pydoc_data.topics import topics
 
-import joblib
-import paddle
-from huggingface_hub import snapshot_download
-from paddlenlp.trainer import PdArgumentParser, set_seed
+from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.transformers import AutoModelForCausalLM, PretrainedModel
-from paddlenlp.utils.log import logger
-from tokenizers import Tokenizer
+from toolkit import models, python_docs, runs
+from toolkit.files import DataError, FileArguments
+from toolkit.sequences import Encoder, Example, pad
+from toolkit.splits import hold_out
+from toolkit.tasks import Conversation, read_causal
 
-from trainer_plugins import Trainer, TrainingArguments
+from trainer_plugins import Trainer
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_FLAGS = [
-    f"--device={paddle.get_device().split(':')[0]}",
     "--output_dir=output/finetune_causal_lm",
     "--max_steps=24",
     "--per_device_train_batch_size=1",
     "--per_device_eval_batch_size=1",
     "--learning_rate=5e-5",
-    "--warmup_ratio=0.1",
     "--logging_steps=8",
-    "--save_strategy=no",
-    "--report_to=none",
 ]
-
-Example = dict[str, list[int]]
 
 
 @dataclass
-class DataArguments:
-    sequence_length: int = field(default=128, metadata={"help": "Tokens in a sequence."})
+class ModelArguments:
+    model_name_or_path: str = field(
+        default="HuggingFaceTB/SmolLM2-135M-Instruct", metadata={"help": "A name on the Hugging Face Hub, or a folder."}
+    )
+    lora: bool = field(default=False, metadata={"help": "Train LoRA adapters on the projections, and nothing else."})
+    lora_rank: int = field(default=8, metadata={"help": "The rank of the adapters."})
+
+
+@dataclass
+class DataArguments(FileArguments):
+    python_docs: str = field(
+        default="reference",
+        metadata={"help": "Without a file: plain text, or questions and answers.", "choices": ["reference", "answers"]},
+    )
+    sequence_length: int = field(default=128, metadata={"help": "The most tokens in a sequence."})
     held_out_sequences: int = field(default=8, metadata={"help": "Sequences to measure the held-out loss on."})
 
 
-def load_model(snapshot: Path, args: TrainingArguments) -> PretrainedModel:
-    dtype = "float32"
-    if (args.bf16 or args.fp16) and args.fp16_opt_level == "O2" and args.device != "cpu":
-        dtype = "bfloat16" if args.bf16 else "float16"
-    # The conversion writes into the model's folder, so it gets a copy and the Hugging Face cache stays as it is.
-    with tempfile.TemporaryDirectory() as folder:
-        shutil.copytree(snapshot, folder, dirs_exist_ok=True)
-        # PaddleNLP reports `lm_head.weight` as newly initialized. It is tied to the embedding, which does load.
-        return AutoModelForCausalLM.from_pretrained(folder, convert_from_torch=True, dtype=dtype)
+def read(data: DataArguments) -> list[str] | list[Conversation]:
+    if data.train_file is not None:
+        return read_causal(data)
+    return [python_docs.reference_text()] if data.python_docs == "reference" else python_docs.docstring_answers()
 
 
-def load_text(tokenizer: Tokenizer, data: DataArguments) -> tuple[list[Example], list[Example]]:
-    """Return training and held-out sequences. Topics quote each other, so each paragraph is kept only once."""
-    paragraphs = dict.fromkeys(paragraph for name in sorted(topics) for paragraph in topics[name].split("\n\n"))
-    tokens = tokenizer.encode("\n\n".join(paragraphs)).ids
-    length = data.sequence_length
-    # PaddleNLP's models leave it to the caller to shift the labels.
-    examples = [
-        {"input_ids": tokens[start : start + length], "labels": tokens[start + 1 : start + length + 1]}
-        for start in range(0, len(tokens) - length, length)
-    ]
-    random.Random(0).shuffle(examples)
-    return examples[data.held_out_sequences :], examples[: data.held_out_sequences]
+def encode(
+    items: list[str] | list[Conversation], folder: Path, data: DataArguments
+) -> tuple[list[Example], list[Example]]:
+    """Return training and held-out sequences. The turns of a conversation stay on one side."""
+    encoder = Encoder(folder, data.sequence_length)
+    if isinstance(items[0], str):
+        return hold_out(encoder.documents(items), data.held_out_sequences)
+    groups = [encoder.answers(conversation) for conversation in items]
+    if not any(groups):
+        raise DataError(f"Every prompt is longer than --sequence_length {data.sequence_length}. Raise it.")
+    answers = sum(message["role"] == "assistant" for conversation in items for message in conversation[1:])
+    full = sum(len(example["labels"]) == data.sequence_length for group in groups for example in group)
+    print(
+        f"Of {answers} answers, {full} are cut at --sequence_length {data.sequence_length}, "
+        f"and {answers - sum(map(len, groups))} are left out because the prompt fills it."
+    )
+    train_groups, held_out_groups = hold_out([group for group in groups if group], data.held_out_sequences)
+    return [row for group in train_groups for row in group], [row for group in held_out_groups for row in group]
 
 
-def peak_memory(device: str) -> str:
-    if device == "cpu":
-        unit = 1 if sys.platform == "darwin" else 1024
-        return f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30:.2f} GiB in this process"
-    index = int(paddle.get_device().split(":")[1])
-    return f"{paddle.device.max_memory_allocated(index) / 2**30:.2f} GiB on {paddle.get_device()}"
+def with_lora(model: PretrainedModel, rank: int) -> LoRAModel:
+    dtype = str(model.parameters()[0].dtype).removeprefix("paddle.")
+    return LoRAModel(model, LoRAConfig(target_modules=[r".*_proj"], r=rank, lora_alpha=2 * rank, dtype=dtype))
 
 
 def main() -> None:
-    parser = PdArgumentParser((DataArguments, TrainingArguments))
-    data, args = parser.parse_args_into_dataclasses(DEFAULT_FLAGS + sys.argv[1:])
-    logger.set_level("INFO")
-    paddle.set_device(args.device)
-    # Paddle computes on one core unless it is told otherwise.
-    paddle.base.core.set_num_threads(max(1, joblib.cpu_count() // args.world_size))
-    set_seed(args.seed)
+    options, data, args = runs.start(DEFAULT_FLAGS, ModelArguments, DataArguments)
+    items = read(data)
+    folder = models.find(options.model_name_or_path)
+    train_set, held_out_set = encode(items, folder, data)
+    # PaddleNLP reports a tied `lm_head.weight` as newly initialized. It is the embedding, which does load.
+    model = models.load(AutoModelForCausalLM, folder, args)
+    if options.lora:
+        model = with_lora(model, options.lora_rank)
 
-    snapshot = Path(snapshot_download(MODEL, allow_patterns=["config.json", "model.safetensors", "tokenizer.json"]))
-    train_set, held_out_set = load_text(Tokenizer.from_file(str(snapshot / "tokenizer.json")), data)
-    trainer = Trainer(model=load_model(snapshot, args), args=args, train_dataset=train_set, eval_dataset=held_out_set)
+    trainer = Trainer(model=model, args=args, data_collator=pad, train_dataset=train_set, eval_dataset=held_out_set)
+    report = runs.train(trainer, "loss")
 
-    before = trainer.evaluate()["eval_loss"]
-    trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
-    after = trainer.evaluate()["eval_loss"]
-
-    print(f"\nHeld-out loss: {before:.3f} before, {after:.3f} after")
-    print(f"Peak memory:   {peak_memory(args.device)}")
+    if trainer.is_world_process_zero():
+        report += f"\nSequences:     {len(train_set)} for training, {len(held_out_set)} held out"
+        report += f"\nPeak memory:   {runs.peak_memory(args.device)}"
+        if options.lora:
+            adapter = Path(args.output_dir) / "adapter"
+            model.save_pretrained(str(adapter))
+            model.merge()
+            model = model.model
+            report += f"\nAdapter:       {adapter}"
+        print(f"{report}\nModel:         {models.save(model, folder, args)}")
 
 
 if __name__ == "__main__":
-    main()
+    runs.run(main)

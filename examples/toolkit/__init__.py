@@ -1,0 +1,1 @@
+"""What the examples share. It is no part of the installed package."""

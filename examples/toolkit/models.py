@@ -1,0 +1,51 @@
+"""Loads a Hugging Face model into PaddleNLP, and saves one that needs only PaddleNLP."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from paddlenlp.trainer import TrainingArguments
+from paddlenlp.transformers import PretrainedModel
+
+TOKENIZER_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "vocab.*",
+    "merges.txt",
+]
+
+
+def find(model: str) -> Path:
+    """The folder of `model`, which is a folder or a name on the Hugging Face Hub."""
+    if Path(model).is_dir():
+        return Path(model)
+    return Path(snapshot_download(model, allow_patterns=["config.json", "model*.safetensors*", *TOKENIZER_FILES]))
+
+
+def load(model_class: Any, folder: Path, args: TrainingArguments, **config: Any) -> PretrainedModel:
+    dtype = "float32"
+    if (args.bf16 or args.fp16) and args.fp16_opt_level == "O2" and args.device != "cpu":
+        dtype = "bfloat16" if args.bf16 else "float16"
+    if any(folder.glob("model_state*.pdparams")):
+        return model_class.from_pretrained(str(folder), dtype=dtype, **config)
+    # The conversion writes into the model's folder, so it gets a copy and the Hugging Face cache stays as it is.
+    with tempfile.TemporaryDirectory() as copy:
+        shutil.copytree(folder, copy, dirs_exist_ok=True)
+        return model_class.from_pretrained(copy, convert_from_torch=True, dtype=dtype, **config)
+
+
+def save(model: PretrainedModel, source: Path, args: TrainingArguments) -> Path:
+    """Writes the model with the tokenizer of `source`. `Trainer.save_model` would also pickle the arguments."""
+    folder = Path(args.output_dir) / "model"
+    # Merged adapters are left out here, since `LoRAModel.restore_original_model` would give every layer a bias.
+    weights = {key: weight for key, weight in model.state_dict().items() if ".lora_" not in key}
+    model.save_pretrained(str(folder), state_dict=weights)
+    if not folder.samefile(source):
+        for pattern in TOKENIZER_FILES:
+            for file in source.glob(pattern):
+                shutil.copyfile(file, folder / file.name)
+    return folder
