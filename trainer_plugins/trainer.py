@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from trainer_plugins import intact
 from trainer_plugins.callbacks.auto_dp import AutoDPCallback
 from trainer_plugins.callbacks.base import StepCallback
 from trainer_plugins.compat import checkpoints, collectives, optimizers, trainers
@@ -33,7 +34,11 @@ class TrainerMixin:
         super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """Leaves a plain model behind after an exception too, which `on_train_end` does not see."""
+        """Refuses a damaged checkpoint. After an exception, which no callback sees, it leaves a plain model."""
+        if resume_from_checkpoint is True and self._uses_plugins():
+            resume_from_checkpoint = trainers.last_checkpoint(self.args) or True
+        if isinstance(resume_from_checkpoint, str | Path) and self._uses_plugins():
+            intact.check_checkpoint(Path(resume_from_checkpoint))
         for callback in self.callback_handler.callbacks:
             if isinstance(callback, AutoDPCallback):
                 callback.check_models(self.model)

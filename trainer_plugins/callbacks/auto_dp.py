@@ -1,7 +1,5 @@
 """`--auto_dp`."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from trainer_plugins.callbacks.base import StepCallback
@@ -9,7 +7,7 @@ from trainer_plugins.compat import collectives, fleet, trainers
 from trainer_plugins.log import logger
 from trainer_plugins.parallel import agreement
 from trainer_plugins.parallel.options import check_level, excluded_parameters
-from trainer_plugins.step.attachment import Attachment, attachment_of
+from trainer_plugins.step.attachment import attachment_of
 from trainer_plugins.step.data_parallel import start
 
 
@@ -27,7 +25,6 @@ class AutoDPCallback(StepCallback):
     def __init__(self, sharding_level: int | None = None, exclude_layer: Any = None) -> None:
         self._level = None if sharding_level is None else check_level(sharding_level)
         self._exclude = exclude_layer
-        self._saving = False
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         # The trainer's `DataParallel` comes before `on_train_begin`, and would hang on models that differ.
@@ -54,10 +51,6 @@ class AutoDPCallback(StepCallback):
         attachment = start(model, optimizer, ranks, "dp", level, exclude, **self._common_options(args))
         if trainer := trainers.calling(state):
             fleet.silence_data_parallel(trainer.model_wrapped, attachment.until_the_end)
-            for name in trainers.SAVING_METHODS:
-                attachment.until_the_end.wrap(
-                    trainer, name, partial(self._save, attachment, args, name != "save_model")
-                )
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
         # `load_best_model_at_end` comes before `on_train_end`, and needs a plain model.
@@ -66,19 +59,6 @@ class AutoDPCallback(StepCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.on_epoch_end(args, state, control, **kwargs)
-
-    def _save(
-        self, attachment: Attachment, args: Any, state: bool, original: Callable[..., Any], *given: Any, **named: Any
-    ) -> Any:
-        """Only some ranks write, and all have to help gather. Any callback may ask for a save, so this wraps it."""
-        if self._saving:
-            return original(*given, **named)
-        self._saving = True
-        try:
-            with attachment.saving(args.should_save, state and not args.ignore_save_lr_and_optim):
-                return original(*given, **named)
-        finally:
-            self._saving = False
 
 
 def refuse_other_parallelism(args: Any, optimizer: Any = None) -> None:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from trainer_plugins.compat import fleet, layers
+from trainer_plugins.callbacks.saving import Saver
+from trainer_plugins.compat import fleet, layers, trainers
 from trainer_plugins.compat.trainers import TrainerCallback
 from trainer_plugins.step.attachment import attachment_of, configure, undoing_on_error
 from trainer_plugins.step.options import DEFAULT_BUCKET_MB
@@ -20,6 +21,8 @@ class StepCallback(TrainerCallback):
             raise ValueError(f"{type(self).__name__} got no optimizer. Add it to a Trainer, or pass optimizer=.")
         with undoing_on_error(optimizer):
             self._start(args, state, optimizer, kwargs.get("model"))
+        if (attachment := attachment_of(optimizer)) and (trainer := trainers.calling(state)):
+            Saver(trainer, attachment)
 
     def _start(self, args: Any, state: Any, optimizer: Any, model: Any) -> None:
         for mode in fleet.modes(args, optimizer):

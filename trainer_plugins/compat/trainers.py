@@ -4,25 +4,40 @@ from pathlib import Path
 from typing import Any
 
 import paddle
-from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments, integrations
 
-from trainer_plugins.compat import callers, checkpoints
+from trainer_plugins.compat import callers, checkpoints, packages
 from trainer_plugins.patches import Patches
 
-__all__ = ["Trainer", "TrainerCallback", "TrainingArguments"]
+Trainer: Any = packages.in_use()[0].Trainer
 
 
-SAVING_METHODS = ("_save_checkpoint", "save_model")
+class TrainerCallback(*(package.TrainerCallback for package in packages.in_use())):  # type: ignore[misc]
+    """A callback for either trainer."""
 
-
-def register_integration(name: str, callback: Any) -> None:
-    """A trainer whose `args.report_to` holds `name` then adds `callback` by itself."""
-    integrations.INTEGRATION_TO_CALLBACK[name] = callback
+    def on_save_hf(self, *args: Any, **kwargs: Any) -> None:
+        """The one event that only paddleformers has."""
 
 
 def calling(state: Any) -> Any:
     """The trainer that is calling a callback with `state`, or None if other code is."""
-    return callers.find(lambda owner: isinstance(owner, Trainer) and vars(owner).get("state") is state)
+    kinds = tuple(packages.load(name).Trainer for name in packages.imported())
+    return callers.find(lambda owner: isinstance(owner, kinds) and vars(owner).get("state") is state)
+
+
+def late_divisor(trainer: Any) -> int:
+    """What the trainer divides `param.grad` by after the last backward pass, when it has not divided the loss."""
+    is_formers = hasattr(trainer.args, "save_checkpoint_format")
+    return trainer.args.gradient_accumulation_steps if is_formers or trainer._enable_delay_scale_loss() else 1
+
+
+def writes(args: Any) -> bool:
+    """Whether this rank writes a part of a checkpoint. With paddleformers' flex format, all do."""
+    return args.should_save or args.should_save_model_state
+
+
+def last_checkpoint(args: Any) -> str | None:
+    """None also leaves the choice to the trainer where a checkpoint may still be being written."""
+    return None if saves.is_in_background(args) else get_last_checkpoint(args.output_dir)
 
 
 def saved_parameters(model: Any) -> dict[str, Any]:
@@ -37,10 +52,12 @@ def stream_unified_saves(trainer: Any, patches: Patches, limit: int) -> None:
     args = trainer.args
     # On one rank the stock trainer ignores its options for unified checkpoints.
     has_options = args.world_size > 1 and (
-        any(args.unified_checkpoint_config) or getattr(args, "ckpt_quant_stage", "O0") != "O0"
+        any(args.unified_checkpoint_config or ()) or getattr(args, "ckpt_quant_stage", "O0") != "O0"
     )
-    if getattr(args, "unified_checkpoint", False) and not args.use_hybrid_parallel and not has_options:
-        patches.wrap(trainer.unified_checkpoint_handler, "save_unified_optimizer", save)
+    # paddlenlp 2.8 saves through a function of its module, which is not ours to replace.
+    handler = getattr(trainer, "unified_checkpoint_handler", None)
+    if handler and not args.use_hybrid_parallel and not has_options:
+        patches.wrap(handler, "save_unified_optimizer", save)
 
 
 def load_optimizer_to_host(trainer: Any, folder: Path) -> None:

@@ -1,0 +1,44 @@
+"""Whether a checkpoint's files are whole, found without loading their tensors."""
+
+import io
+import json
+import pickletools
+from pathlib import Path
+
+_PICKLES = (".pdparams", ".pdopt", ".pth")
+
+
+def check_checkpoint(folder: Path) -> None:
+    for path in sorted(folder.glob("*")):
+        try:
+            if path.suffix == ".json":
+                json.loads(path.read_bytes())
+            elif path.suffix == ".safetensors":
+                _check_safetensors(path)
+            elif path.suffix in _PICKLES:
+                with _Skipping(io.FileIO(path)) as file:
+                    for _ in pickletools.genops(file):
+                        pass
+        except ValueError as error:
+            raise ValueError(f"{path} is truncated or damaged ({error}). Resume from an earlier checkpoint.") from error
+
+
+def _check_safetensors(path: Path) -> None:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        header = json.loads(file.read(min(size, int.from_bytes(file.read(8), "little"))))
+        end = file.tell() + max(
+            (entry["data_offsets"][1] for entry in header.values() if "data_offsets" in entry), default=0
+        )
+    if end > size:
+        raise ValueError(f"it has {size:,} of {end:,} bytes")
+
+
+class _Skipping(io.BufferedReader):
+    """Seeks past a tensor's bytes, and gives zeros for as many as are there."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or size < 2**20:
+            return super().read(size)
+        start = self.tell()
+        return bytes(self.seek(min(start + size, self.seek(0, io.SEEK_END))) - start)
