@@ -16,13 +16,13 @@ from paddlenlp.trainer import Trainer as StockTrainer
 
 from tests import emulated_device as emu
 from tests.parallel.models import Tagger
-from tests.support import Calls, assert_close, make_trainer, outcome, train, weights
+from tests.support import Calls, assert_close, llama, make_trainer, outcome, train, weights
 
 
 def everything(folder, **more):
     flags = {"offload_optimizer": True, "offload_gradients": True, "flatten_param_grads": True, "offload_ratio": 0.7}
     saving = {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1, "max_steps": 8}
-    return {"model": Tagger, "offload_dir": str(folder / "state"), **flags, **saving, **more}
+    return {"model": llama if more.get("unified_checkpoint") else Tagger, "offload_dir": str(folder / "state"), **flags, **saving, **more}
 
 
 def be_killed(folder):
@@ -49,12 +49,15 @@ def test_a_kill_at_a_random_moment(tmp_path):
     subprocess.run(
         [sys.executable, "-c", script, tmp_path], check=True, timeout=200, env=environment, capture_output=True
     )
-    expected = weights(train(tmp_path / "unbroken", **everything(tmp_path)).model)
+    expected = [
+        weights(train(tmp_path / f"unbroken {unified}", **everything(tmp_path, unified_checkpoint=unified)).model)
+        for unified in (False, True)
+    ]
     assert list(tmp_path.glob("*/.unfinished-checkpoint")), "no kill came during a save"
     for trial in range(8):
         trainer = make_trainer(tmp_path / str(trial), **everything(tmp_path, unified_checkpoint=trial % 2 == 1))
         trainer.train(resume_from_checkpoint=True)
-        assert_close(weights(trainer.model), expected, 0)
+        assert_close(weights(trainer.model), expected[trial % 2], 0)
     assert not list((tmp_path / "state").iterdir())
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from trainer_plugins import intact
 from trainer_plugins.callbacks.auto_dp import AutoDPCallback
 from trainer_plugins.callbacks.base import StepCallback
-from trainer_plugins.compat import checkpoints, collectives, optimizers, trainers
+from trainer_plugins.compat import checkpoints, collectives, optimizers, saves, trainers
 from trainer_plugins.step import checks
 from trainer_plugins.step.attachment import attachment_of
 
@@ -36,7 +36,7 @@ class TrainerMixin:
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Refuses a damaged checkpoint. After an exception, which no callback sees, it leaves a plain model."""
         if resume_from_checkpoint is True and self._uses_plugins():
-            resume_from_checkpoint = trainers.last_checkpoint(self.args) or True
+            resume_from_checkpoint = saves.last_checkpoint(self.args) or True
         if isinstance(resume_from_checkpoint, str | Path) and self._uses_plugins():
             intact.check_checkpoint(Path(resume_from_checkpoint))
         for callback in self.callback_handler.callbacks:

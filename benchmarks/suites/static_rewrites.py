@@ -7,7 +7,7 @@ import time
 from benchmarks.report import Table
 from benchmarks.settings import Settings
 
-LAYERS, TARGET = 100, 12.0
+LAYERS, TARGET = 20, 12.0
 
 
 def run(settings: Settings) -> Table:

@@ -35,3 +35,9 @@ def rewrite_paths(trainer: Any, checkpoint: Path) -> None:
         trainer.state.save_to_json(str(state))
     if (args := checkpoint / "training_args.bin").exists():
         paddle.save(trainer.args, str(args))
+
+
+def last_checkpoint(args: Any) -> str | None:
+    """None also leaves the choice to the trainer where a checkpoint may still be being written."""
+    steps = [int(name) for path in Path(args.output_dir).glob("checkpoint-*") if (name := path.name[11:]).isdigit()]
+    return str(Path(args.output_dir, f"checkpoint-{max(steps)}")) if steps and not is_in_background(args) else None

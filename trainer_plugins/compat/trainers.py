@@ -35,11 +35,6 @@ def writes(args: Any) -> bool:
     return args.should_save or args.should_save_model_state
 
 
-def last_checkpoint(args: Any) -> str | None:
-    """None also leaves the choice to the trainer where a checkpoint may still be being written."""
-    return None if saves.is_in_background(args) else get_last_checkpoint(args.output_dir)
-
-
 def saved_parameters(model: Any) -> dict[str, Any]:
     """By their keys in a checkpoint. A model with adapters saves only those."""
     return getattr(model, "get_trainable_state_dict", model.state_dict)()
