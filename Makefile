@@ -2,6 +2,13 @@
 BIN := .venv/bin
 ENV := .venv/.installed
 PEERS := .venv-peers/.installed
+UV := .venv-uv/bin/uv
+
+# What each pairing installs beside the plain requirements.
+PAIRINGS := formers both paddle2
+NEEDS_formers := paddlepaddle==3.3.1 --extra paddleformers
+NEEDS_both := paddlepaddle==3.3.1 --extra paddlenlp
+NEEDS_paddle2 := paddlepaddle==2.6.2 --extra paddlenlp2
 
 EXAMPLE := examples/finetune_causal_lm.py
 CAP := 1.25GiB
@@ -11,7 +18,7 @@ STOCK_LOG := build/example-capped-stock.log
 RANK_LOGS := build/example-ranks
 RANK_SECONDS := 300
 
-.PHONY: example example-capped example-ranks test lint bench
+.PHONY: example example-capped example-ranks test test-pairings lint bench
 
 example: $(ENV)
 	$(BIN)/python $(EXAMPLE) --offload_optimizer $(ARGS)
@@ -35,6 +42,13 @@ example-ranks: $(ENV)
 test: $(ENV)
 	$(BIN)/python -m pytest $(ARGS)
 
+# One of them: `make test-pairings PAIRINGS=paddle2`. The short form: `make test-pairings ARGS="-k 'not long'"`.
+test-pairings: $(PAIRINGS:%=.venv-pairing-%/.installed)
+	for name in $(PAIRINGS); do \
+		.venv-pairing-$$name/bin/python -m pytest --confcutdir tests/pairings tests/pairings \
+			--ignore tests/pairings/test_install.py $(ARGS) || exit 1; \
+	done
+
 lint: $(ENV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -51,4 +65,15 @@ $(ENV): setup.py requirements.txt
 $(PEERS): benchmarks/requirements.txt
 	python3 -m venv .venv-peers
 	.venv-peers/bin/python -m pip install -r $<
+	touch $@
+
+$(UV):
+	python3 -m venv .venv-uv
+	.venv-uv/bin/python -m pip install uv
+
+# The two trainers' requirements conflict, so the second goes over the first, as it does on a user's machine.
+.venv-pairing-%/.installed: setup.py requirements.txt | $(UV)
+	$(UV) venv --quiet --clear --python python3 $(@D)
+	$(UV) pip install --quiet --python $(@D) -r setup.py pytest $(NEEDS_$*)
+	$(if $(filter both,$*),$(UV) pip install --quiet --python $(@D) paddleformers==1.2.0)
 	touch $@

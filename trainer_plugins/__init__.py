@@ -3,14 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from trainer_plugins.compat import versions as _versions
+
 if TYPE_CHECKING:
-    from trainer_plugins.arguments import TrainingArguments
     from trainer_plugins.callbacks.auto_dp import AutoDPCallback
     from trainer_plugins.callbacks.flatten import NpuFlattenCallback
     from trainer_plugins.callbacks.offload import OffloadCallback
+    from trainer_plugins.nlp import Trainer, TrainingArguments
     from trainer_plugins.step.attachment import in_auto_dp_mode
     from trainer_plugins.step.data_parallel import sharded_data_parallel
-    from trainer_plugins.trainer import Trainer, TrainerMixin
+    from trainer_plugins.trainer import TrainerMixin
 
 __all__ = [
     "AutoDPCallback",
@@ -29,14 +31,19 @@ _MODULES = {
     "sharded_data_parallel": "step.data_parallel",
     "NpuFlattenCallback": "callbacks.flatten",
     "OffloadCallback": "callbacks.offload",
-    "Trainer": "trainer",
     "TrainerMixin": "trainer",
-    "TrainingArguments": "arguments",
 }
+_TRAINER_MODULES = {"paddlenlp": "nlp", "paddleformers": "formers"}
 
 
 def __getattr__(name: str) -> Any:
     # Importing the trainer takes ten seconds, so it waits until a name needs it.
-    if name not in _MODULES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    _versions.require_paddle()
+    module = _MODULES.get(name) or _TRAINER_MODULES[_versions.require_trainer(*_TRAINER_MODULES)[0]]
+    with _versions.naming_versions():
+        found = getattr(import_module(f"{__name__}.{module}"), name)
+    if module.startswith("step."):  # these need no trainer, whose import would give the warning
+        _versions.warn_if_untested()
+    return found

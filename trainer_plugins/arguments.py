@@ -5,7 +5,7 @@ from typing import Any
 
 from trainer_plugins.callbacks import auto_dp, offload
 from trainer_plugins.callbacks.flatten import NpuFlattenCallback
-from trainer_plugins.compat import trainers
+from trainer_plugins.compat.packages import Package
 from trainer_plugins.parallel.options import check_level
 from trainer_plugins.step.options import DEFAULT_BUCKET_MB, check_bucket
 
@@ -16,8 +16,9 @@ _CALLBACKS = {
 }
 _PREFIX = "trainer_plugins."
 
-for _flag, _callback in _CALLBACKS.items():
-    trainers.register_integration(_PREFIX + _flag, _callback)
+
+def register_callbacks(package: Package) -> None:
+    package.integrations.update({_PREFIX + flag: callback for flag, callback in _CALLBACKS.items()})
 
 
 def _option(default: Any, text: str) -> Any:
@@ -25,8 +26,8 @@ def _option(default: Any, text: str) -> Any:
 
 
 @dataclass
-class TrainingArguments(trainers.TrainingArguments):
-    """PaddleNLP's arguments with the flags of this package, which also take effect in the stock `Trainer`."""
+class Flags:
+    """Goes before a trainer's `TrainingArguments`."""
 
     offload_optimizer: bool = _option(False, "Keep the optimizer's moments and master weights in host memory.")
     offload_update: str = _option("auto", "Where offloaded state is updated: auto, host or device.")
@@ -45,13 +46,13 @@ class TrainingArguments(trainers.TrainingArguments):
         if self.offload_optimizer:
             offload.refuse_rivals(self)
         for name in ("offload_gradients", "offload_dir", "offload_ratio"):
-            if not self.offload_optimizer and getattr(self, name) != getattr(TrainingArguments, name):
+            if not self.offload_optimizer and getattr(self, name) != getattr(Flags, name):
                 raise ValueError(f"--{name} has no effect without --offload_optimizer. Add that flag.")
         check_level(self.auto_dp_sharding_level)
         if self.auto_dp:
             auto_dp.refuse_other_parallelism(self)
         flatten, self.flatten_param_grads = self.flatten_param_grads, False  # stock refuses it off the NPU
-        super().__post_init__()
+        super().__post_init__()  # type: ignore[misc]
         self.flatten_param_grads = flatten
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -61,6 +62,7 @@ class TrainingArguments(trainers.TrainingArguments):
 
     def _list_callbacks(self) -> None:
         """`report_to` is the one argument through which a stock trainer takes callbacks."""
-        if isinstance(self.report_to, list) and self.report_to not in (["all"], ["none"]):
+        listed = vars(self).get("report_to")
+        if isinstance(listed, list) and listed not in (["all"], ["none"]):
             ours = [_PREFIX + flag for flag in _CALLBACKS if getattr(self, flag)]
-            super().__setattr__("report_to", ours + [name for name in self.report_to if not name.startswith(_PREFIX)])
+            super().__setattr__("report_to", ours + [name for name in listed if not name.startswith(_PREFIX)])

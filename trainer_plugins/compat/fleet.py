@@ -26,12 +26,17 @@ def modes(args: Any, optimizer: Any) -> list[str]:
         "--sep_parallel_degree": _degree(args, "sep_parallel_degree", "sep_parallel_size") > 1,
         "--context_parallel_degree": _degree(args, "context_parallel_degree", "context_parallel_size") > 1,
         "--use_expert_parallel": getattr(args, "use_expert_parallel", False),
+        "--expert_model_parallel_size": _degree(args, "expert_model_parallel_size") > 1,
         "--enable_auto_parallel": getattr(args, "enable_auto_parallel", False),
         "--sharding_parallel_config split_param": any(type(link).__name__.endswith("OptimizerV2") for link in links),
         "fleet's tensor fusion or overlap of communication": any(
             vars(link).get(name) for link in links for name in ("tensor_fusion", "comm_overlap", "_broadcast_overlap")
         )
-        or any("comm_overlap" in str(getattr(args, name, "")) for name in ("pipeline_parallel_config",)),
+        or any("comm_overlap" in str(getattr(args, name, "")) for name in ("pipeline_parallel_config",))
+        or (
+            _degree(args, "pipeline_model_parallel_size") > 1
+            and any(getattr(args, name, False) for name in ("dp_comm_overlap", "pp_sharding_comm_overlap"))
+        ),
         "group_sharded_parallel": not stages and any(type(link).__name__.startswith("GroupSharded") for link in links),
     }
     return [name for name, used in found.items() if used]

@@ -1,0 +1,21 @@
+"""`Trainer` and `TrainingArguments` on top of PaddleNLP's, whichever other trainer is installed."""
+
+from dataclasses import dataclass
+
+from trainer_plugins.compat import packages
+
+_stock = packages.load("paddlenlp")  # comes first, since the callbacks derive from the trainer that has been imported
+
+from trainer_plugins.arguments import Flags, register_callbacks  # noqa: E402
+from trainer_plugins.trainer import TrainerMixin  # noqa: E402
+
+register_callbacks(_stock)
+
+
+@dataclass
+class TrainingArguments(Flags, _stock.TrainingArguments):  # type: ignore[name-defined]
+    """PaddleNLP's arguments with the flags of this package, which also take effect in the stock `Trainer`."""
+
+
+class Trainer(TrainerMixin, _stock.Trainer):  # type: ignore[name-defined]
+    """PaddleNLP's trainer with `TrainerMixin`."""
