@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("--columns", nargs="+", help="the input and target columns, by name or by number")
     parser.add_argument("--encoding", default=FileArguments.encoding, help="such as cp1252 or utf-16 (default: UTF-8)")
     options = parser.parse_args()
-    sys.stdout.reconfigure(errors="backslashreplace")
+    sys.stdout.reconfigure(encoding="utf-8")
     try:
         for item in READERS[options.task](FileArguments(options.train_file, options.columns, options.encoding)):
             print(json.dumps(item, ensure_ascii=False))

@@ -12,6 +12,7 @@ from paddlenlp.trainer import PdArgumentParser, set_seed
 from paddlenlp.utils.log import logger
 
 from toolkit.files import DataError
+from toolkit.seeds import SeedByProgress
 from trainer_plugins import Trainer, TrainingArguments
 
 
@@ -40,6 +41,7 @@ def start(defaults: list[str], *argument_classes: type) -> tuple[Any, ...]:
 
 def train(trainer: Trainer, *metrics: str) -> str:
     """Trains or resumes, and describes the held-out metrics of the model as it was loaded and as it is now."""
+    trainer.add_callback(SeedByProgress())
     before = trainer.evaluate()
     trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint)
     after = trainer.evaluate()
