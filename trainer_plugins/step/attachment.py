@@ -67,6 +67,7 @@ class Attachment:
     def configure(self, outer: Any, changes: dict[str, Any]) -> None:
         options = replace(self.options, merged_groups=optimizers.merges_groups(outer), **changes)
         checks.check_no_stock_plugin(outer)
+        checks.check_wrappers(outer, options)
         plan = Plan(self.optimizer, options, self._forms)
         if self.step is None and not plan.on_mesh:
             checks.check_saved_state(plan, slots.Tables(self.optimizer).contents())

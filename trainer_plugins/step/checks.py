@@ -10,6 +10,7 @@ from trainer_plugins.compat import collectives, optimizers, slots, tensors
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.kernels.threads import local_ranks
 from trainer_plugins.log import size_text
+from trainer_plugins.step.options import Options
 from trainer_plugins.step.plan import Plan
 from trainer_plugins.storage import scratch
 from trainer_plugins.updates.lane import Lane
@@ -65,6 +66,15 @@ def check_no_stock_plugin(optimizer: Any) -> None:
             "PaddleNLP's npu_accelerate_plugin has replaced optimizer.step, and so has trainer_plugins. Remove the "
             "plugin: NpuFlattenCallback, or --flatten_param_grads with trainer_plugins.TrainingArguments, does its job."
         )
+
+
+def check_wrappers(optimizer: Any, options: Options) -> None:
+    for wrapper in optimizers.chain(optimizer):
+        if options.takes_gradients and type(wrapper).__name__ == "LookAhead":
+            raise ValueError(
+                "LookAhead needs each gradient on its parameter. Train without --offload_gradients, and at a sharding "
+                "level of 0 or 1."
+            )
 
 
 def check_none_taken(lanes: Sequence[Lane]) -> None:

@@ -11,7 +11,8 @@ from trainer_plugins.parallel.schedule import Schedule
 from trainer_plugins.parallel.sharded_gradients import ShardedGradients
 from trainer_plugins.parallel.sharded_weights import ShardedWeights
 from trainer_plugins.parallel.whole_operator import WholeOperator
-from trainer_plugins.step.plan import LanePlan, Plan
+from trainer_plugins.step.lane_plan import LanePlan
+from trainer_plugins.step.plan import Plan
 from trainer_plugins.storage.disk import DiskStore
 from trainer_plugins.storage.flat_gradients import FlatGradients
 from trainer_plugins.storage.flat_weights import FlatWeights
@@ -79,11 +80,11 @@ class Lanes:
 
     def _gradients_of(self, plan: LanePlan) -> Gradients:
         params, form, layout, link = plan.settings.params, plan.traits.gradient, plan.layout, self._link
-        offloaded, sum_dtype = self._plan.offloads_gradients(plan.traits), self._plan.sum_dtype(plan.traits)
+        sum_dtype = plan.traits.host_sum
         if self._schedule and plan.traits.level >= 2:
-            sums = HostSums(layout, sum_dtype, False, link) if offloaded else Sums(layout, form, False, link)
+            sums = HostSums(layout, sum_dtype, False, link) if sum_dtype else Sums(layout, form, False, link)
             return ShardedGradients(params, form, layout, sums, link, self._schedule)
-        if offloaded:
+        if sum_dtype:
             return TakenGradients(params, form, layout, HostSums(layout, sum_dtype, True, link), link)
         if self._is_flat(plan) and form != gradients.expected_dtype(params[0]):
             # `decorate(master_grad=True)` widens gradients after the backward pass, which cannot add into such a view.

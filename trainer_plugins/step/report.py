@@ -3,7 +3,8 @@
 from trainer_plugins.compat import clips, devices, optimizers
 from trainer_plugins.log import size_text
 from trainer_plugins.parallel.options import Parallel
-from trainer_plugins.step.plan import LanePlan, Plan
+from trainer_plugins.step.lane_plan import LanePlan
+from trainer_plugins.step.plan import Plan
 from trainer_plugins.storage.gradients import SPARSE
 
 
