@@ -6,7 +6,7 @@ import os
 import pkgutil
 from pathlib import Path
 
-from benchmarks import suites
+from benchmarks import chart, suites
 from benchmarks.report import describe_machine
 from benchmarks.settings import Settings
 
@@ -25,6 +25,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=6, help="turns for each contender (default: %(default)s)")
     parser.add_argument("--peers", type=Path, default=".venv-peers", help="their environment (default: %(default)s)")
     parser.add_argument("--output", type=Path, default="build/benchmarks", help="default: %(default)s")
+    parser.add_argument("--chart", type=Path, default="docs/chart.png", help="default: %(default)s")
     args = parser.parse_args()
     if unknown := [name for name in args.suites if name not in SUITES]:
         parser.error(f"there is no suite named {unknown[0]}. Choose from: {', '.join(SUITES)}.")
@@ -40,6 +41,8 @@ def main() -> None:
         table = importlib.import_module(f"benchmarks.suites.{name}").run(settings)
         table.save(settings.output / f"{name}.json", machine)
         print(f"\n{table.markdown()}\n{machine}.")
+    if {"capacity", "offload"} <= set(args.suites):
+        chart.draw(settings.output, args.chart)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,46 @@
+"""Draws the README's chart from the results of the suites `capacity` and `offload`."""
+
+import json
+import statistics
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+OURS, OTHERS = "#1f6fb4", "#9aa0a6"
+MODES = {
+    "stock": "stock",
+    "`--offload_optimizer`": "--offload_optimizer",
+    "`--offload_optimizer --offload_gradients`": "+ --offload_gradients",
+}
+RIVALS = {
+    "stock AdamW": "stock AdamW",
+    "DeepSpeedCPUAdam": "DeepSpeed",
+    "DeepSpeed's norm, scale, step and cast": "DeepSpeed",
+    "DeepSpeed with scale and cast folded in": "DeepSpeed, folded",
+}
+
+
+def draw(results: Path, target: Path) -> None:
+    capacity, offload = (json.loads((results / f"{name}.json").read_text()) for name in ("capacity", "offload"))
+    figure = Figure(figsize=(11, 3.2), layout="constrained")
+    memory, time = figure.subplots(1, 2, width_ratios=(2, 3))
+
+    peaks = {MODES[m["Mode"]]: m["small_llama_peak_bytes_per_parameter"] for m in capacity["measurements"] if m["Mode"] in MODES}
+    memory.bar_label(memory.barh(list(peaks), list(peaks.values()), 0.6, color=[OTHERS, OURS, OURS]), fmt="%.1f", padding=3)
+    memory.set_title("Peak device bytes a parameter\n(bf16 O2, emulated accelerator)", fontsize=11)
+
+    size = offload["measurements"][-1]["Parameters"]
+    races = [m for m in offload["measurements"] if m["Parameters"] == size and m["Beside"] in RIVALS]
+    for side, shift, color, label in (("theirs", -0.2, OTHERS, "the other"), ("ours", 0.2, OURS, "--offload_optimizer")):
+        values = [1000 * statistics.median(turn["seconds"] for turn in race[side]) for race in races]
+        bars = time.barh([row + shift for row in range(len(races))], values, 0.38, color=color, label=label)
+        time.bar_label(bars, fmt="%.0f", padding=3)
+    time.set_yticks(range(len(races)), [f"{RIVALS[race['Beside']]} ({race['Step']})" for race in races])
+    time.set_title(f"Milliseconds an optimizer step\n({size} parameters, {offload['machine']})", fontsize=11)
+    time.legend(frameon=False, loc="lower right")
+
+    for axes in (memory, time):
+        axes.invert_yaxis()
+        axes.margins(x=0.12)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(target, dpi=110)
