@@ -1,5 +1,7 @@
 """Models, data and runs that the tests share. Every comparison is with the real stock trainer or optimizer."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import paddle
@@ -34,11 +36,10 @@ class Calls(TrainerCallback):
 
     def __init__(self, **handlers):
         for event, handler in handlers.items():
-            setattr(
-                self,
-                event,
-                lambda args, state, control, _h=handler, **kw: _h(state=state, control=control, **kw) and None,
-            )
+            setattr(self, event, partial(self._call, handler))
+
+    def _call(self, handler, args, state, control, **kwargs):
+        handler(state=state, control=control, **kwargs)
 
 
 def in_order(trainer_class):

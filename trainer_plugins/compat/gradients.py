@@ -67,9 +67,20 @@ def before_accumulation(params: Sequence[Tensor], method: Callable[[int, Tensor 
     return [param.register_hook(partial(call, index)) for index, param in enumerate(params)]
 
 
-def discard(gradient: Tensor) -> None:
-    """Called in a hook, it keeps the gradient from reaching its parameter. Other holders of its memory keep that."""
-    gradient._clear_data()
+def after_accumulation(params: Sequence[Tensor], method: Callable[[int], None]) -> None:
+    """Calls `method` with a parameter's index when its gradient has been added, after all of the user's hooks.
+
+    These hooks cannot be removed. They fall silent when the method's object is gone.
+    """
+    reference = weakref.WeakMethod(method)
+
+    def call(index: int) -> None:
+        if hook := reference():
+            with paddle.no_grad():
+                hook(index)
+
+    for index, param in enumerate(params):
+        param._register_backward_hook(partial(call, index))
 
 
 def after_backward(hook: Callable[[], None]) -> None:

@@ -39,8 +39,8 @@ class ShardedGradients(TakenGradients):
         self._waiting.clear()
         self._arrived[:] = False
 
-    def _arrive(self, index: int, gradient: Tensor | None) -> None:
-        super()._arrive(index, gradient)
+    def _arrive(self, index: int) -> None:
+        super()._arrive(index)
         if not self._in_pass:
             self._in_pass = True
             gradients.after_backward(self._end_pass)

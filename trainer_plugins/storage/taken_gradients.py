@@ -23,7 +23,8 @@ class TakenGradients(Gradients):
         super().__init__(params, form, link)
         self.layout, self.sums, self.column = layout, sums, sums.column
         self.held = np.zeros(len(params), bool)
-        self._hooks = gradients.before_accumulation(params, self._arrive)
+        self._released = False
+        gradients.after_accumulation(params, self._on_gradient)
 
     def collect(self) -> np.ndarray:
         self.flush()
@@ -36,7 +37,6 @@ class TakenGradients(Gradients):
         for index, gradient in enumerate(gradients.read(self.params, self.main)):
             if gradient is not None:
                 self._take(index, gradient)
-                gradients.clear(self.params[index], set_to_zero=False)
 
     def include(self, present: np.ndarray) -> None:
         self.held |= present
@@ -56,17 +56,17 @@ class TakenGradients(Gradients):
             self.held[:] = False
 
     def release(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+        self._released = True
         self.clear(set_to_zero=True)
         self.sums.column.free()
 
-    def _arrive(self, index: int, gradient: Tensor | None) -> None:
-        if self.main:  # the hook of `amp_master_grad` has already moved it
-            gradient, self.params[index].main_grad = self.params[index].main_grad, None
-        if gradient is not None:
+    def _on_gradient(self, index: int) -> None:
+        if not self._released:
+            self._arrive(index)
+
+    def _arrive(self, index: int) -> None:
+        if (gradient := gradients.of(self.params[index])) is not None:
             self._take(index, gradient)
-            gradients.discard(gradient)
 
     def _take(self, index: int, gradient: Tensor) -> None:
         if gradient.is_selected_rows() or gradient.is_dist():
@@ -76,7 +76,9 @@ class TakenGradients(Gradients):
             )
         self.held[index] = self.pending = True
         values = gradient.contiguous() if self._fits(gradient) else gradient.astype(self.form).contiguous()
-        self._add(index, tensors.flat(values))
+        values = tensors.flat(values)
+        gradients.clear(self.params[index], set_to_zero=False)
+        self._add(index, values)
 
     def _add(self, index: int, values: Tensor) -> None:
         self.sums.add(self.layout.places[index], values)
