@@ -255,7 +255,7 @@ print(json.dumps(report))
 
 
 def test_collectives_in_place_on_two_ranks():
-    for rank, result in enumerate(emu.run_ranks(2, ["-c", COLLECTIVES], timeout=120, lazy=1)):
+    for rank, result in enumerate(emu.run_ranks(2, ["-c", COLLECTIVES], timeout=120, lazy=1, guard=True)):
         assert result.returncode == 0, result.stderr
         assert json.loads(result.stdout.splitlines()[-1]) == {
             "all_reduce": [[11, 22, 33, 44], 16],
@@ -293,6 +293,14 @@ def test_a_failed_rank_ends_the_others():
     waiting, failed = emu.run_ranks(2, ["-c", script], timeout=120)
     assert (waiting.returncode, failed.returncode) == (-signal.SIGKILL, 7)
     assert "rank 1 failed" in waiting.stderr
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_command_line_turns_the_guard_on(ranks, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text("import os; os.write(1, os.environ['EMU_GUARD'].encode())")
+    command = [sys.executable, "-m", "tests.emulated_device", "--guard", "--ranks", str(ranks), script]
+    assert subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=60).stdout == "1" * ranks
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -27,6 +27,7 @@ def main() -> int:
         "--lazy", type=int, choices=LAZY_MODES, default=0, help="hold copies back: 1 on side streams, 2 on all"
     )
     parser.add_argument("--link", type=parse_size, default=0, help="what the link moves a second, such as 2GB")
+    parser.add_argument("--guard", action="store_true", help="kill the script if the host touches device memory")
     parser.add_argument("--ranks", type=int, default=1, help="the number of processes, each with its own device")
     parser.add_argument("script")
     parser.add_argument("args", nargs=argparse.REMAINDER, help="passed to the script")
@@ -36,11 +37,18 @@ def main() -> int:
 
     argv = [options.script, *options.args]
     if options.ranks == 1:
-        variables = child_variables() | environment(options.cap, options.lazy, link=options.link)
+        variables = child_variables() | environment(options.cap, options.lazy, link=options.link, guard=options.guard)
         os.execve(sys.executable, [sys.executable, *argv], variables)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # an orderly exit takes the ranks along
     results = run_ranks(
-        options.ranks, argv, math.inf, options.cap, options.lazy, link=options.link, capture_output=False
+        options.ranks,
+        argv,
+        math.inf,
+        options.cap,
+        options.lazy,
+        link=options.link,
+        guard=options.guard,
+        capture_output=False,
     )
     return int(any(result.returncode for result in results))
 

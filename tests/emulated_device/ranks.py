@@ -27,6 +27,7 @@ def run_ranks(
     device: str = "npu",
     *,
     link: float = 0,
+    guard: bool = False,
     capture_output: bool = True,
 ) -> list[subprocess.CompletedProcess[str]]:
     """Runs `python *argv` on `n` ranks, and returns their results in rank order.
@@ -37,7 +38,7 @@ def run_ranks(
     if n < 1:
         raise ValueError(f"The number of ranks must be at least 1, not {n}.")
     command = [sys.executable, *map(str, argv)]
-    shared = _backend_variables(n, cap, lazy, link, device)
+    shared = _backend_variables(n, cap, lazy, link, guard, device)
     with ExitStack() as stack:
         shared["EMU_CCL_DIR"] = stack.enter_context(tempfile.TemporaryDirectory(prefix="emulated-ranks-"))
 
@@ -67,9 +68,10 @@ def child_variables() -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": os.pathsep.join(search_path)}
 
 
-def _backend_variables(n: int, cap: int | None, lazy: int, link: float, device: str) -> dict[str, str]:
+def _backend_variables(n: int, cap: int | None, lazy: int, link: float, guard: bool, device: str) -> dict[str, str]:
     if device == "npu":
-        backend = {"PADDLE_DISTRI_BACKEND": "xccl", "PADDLE_XCCL_BACKEND": "npu", **environment(cap, lazy, n, link)}
+        backend = {"PADDLE_DISTRI_BACKEND": "xccl", "PADDLE_XCCL_BACKEND": "npu"}
+        backend |= environment(cap, lazy, n, link, guard)
     elif device == "cpu":
         backend = {"PADDLE_DISTRI_BACKEND": "gloo", "GLOO_SOCKET_IFNAME": "lo", "CUSTOM_DEVICE_ROOT": ""}
     else:

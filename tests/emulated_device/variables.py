@@ -6,7 +6,9 @@ DEFAULT_CAP = 8 << 30
 LAZY_MODES = (0, 1, 2)
 
 
-def environment(cap: int | None = None, lazy: int = 0, count: int = 1, link: float = 0) -> dict[str, str]:
+def environment(
+    cap: int | None = None, lazy: int = 0, count: int = 1, link: float = 0, guard: bool = False
+) -> dict[str, str]:
     """Returns the variables under which a process sees the device once it imports Paddle.
 
     All of them are always given, so that a child process inherits no setting from its parent.
@@ -15,6 +17,7 @@ def environment(cap: int | None = None, lazy: int = 0, count: int = 1, link: flo
         "EMU_CAP": str(checked_cap(DEFAULT_CAP if cap is None else cap)),
         "EMU_LAZY": str(checked_lazy_mode(lazy)),
         "EMU_LINK": str(checked_link_speed(link)),
+        "EMU_GUARD": str(int(guard)),
         "EMU_COUNT": str(count),
         "CUSTOM_DEVICE_ROOT": str(build()),
     }

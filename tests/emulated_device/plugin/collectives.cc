@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "counters.h"
+#include "guard.h"
 #include "half_floats.h"
 #include "mailbox.h"
 #include "plugin.h"
@@ -31,11 +32,13 @@ size_t size_of(C_DataType type) {
   }
 }
 
-void begin_collective(C_Stream stream, size_t ring_bytes) {
+// The collective can use device memory for as long as it keeps the result.
+[[nodiscard]] guard::Access begin_collective(C_Stream stream, size_t ring_bytes) {
   count("collectives");
   count("collective_bytes", ring_bytes);
   note_work();
   finish_stream(stream);
+  return {};
 }
 
 void send_to_all(Mailbox& mailbox, const void* data, size_t size) {
@@ -107,7 +110,7 @@ C_Status receive_and_reduce(Mailbox& mailbox, void* output, size_t length, C_Dat
 C_Status all_reduce(void* input, void* output, size_t length, C_DataType type, C_CCLReduceOp op, C_CCLComm comm,
                     C_Stream stream) {
   const size_t size = length * size_of(type);
-  begin_collective(stream, 2 * (comm->ranks - 1) * size / comm->ranks);
+  const auto access = begin_collective(stream, 2 * (comm->ranks - 1) * size / comm->ranks);
   send_to_all(*comm, input, size);
   return receive_and_reduce(*comm, output, length, type, op);
 }
@@ -115,7 +118,7 @@ C_Status all_reduce(void* input, void* output, size_t length, C_DataType type, C
 C_Status reduce(void* input, void* output, size_t length, C_DataType type, C_CCLReduceOp op, size_t root,
                 C_CCLComm comm, C_Stream stream) {
   const size_t size = length * size_of(type);
-  begin_collective(stream, comm->rank == root ? 0 : size);
+  const auto access = begin_collective(stream, comm->rank == root ? 0 : size);
   comm->send(root, input, size);
   return comm->rank == root ? receive_and_reduce(*comm, output, length, type, op) : C_SUCCESS;
 }
@@ -123,7 +126,7 @@ C_Status reduce(void* input, void* output, size_t length, C_DataType type, C_CCL
 C_Status reduce_scatter(void* input, void* output, size_t shard_length, C_DataType type, C_CCLReduceOp op,
                         C_CCLComm comm, C_Stream stream) {
   const size_t shard_size = shard_length * size_of(type);
-  begin_collective(stream, (comm->ranks - 1) * shard_size);
+  const auto access = begin_collective(stream, (comm->ranks - 1) * shard_size);
   for (size_t peer = 0; peer < comm->ranks; ++peer) {
     comm->send(peer, static_cast<char*>(input) + peer * shard_size, shard_size);
   }
@@ -132,7 +135,7 @@ C_Status reduce_scatter(void* input, void* output, size_t shard_length, C_DataTy
 
 C_Status all_gather(void* input, void* output, size_t shard_length, C_DataType type, C_CCLComm comm, C_Stream stream) {
   const size_t shard_size = shard_length * size_of(type);
-  begin_collective(stream, (comm->ranks - 1) * shard_size);
+  const auto access = begin_collective(stream, (comm->ranks - 1) * shard_size);
   send_to_all(*comm, input, shard_size);
   receive_from_all(*comm, output, shard_size);
   return C_SUCCESS;
@@ -141,7 +144,7 @@ C_Status all_gather(void* input, void* output, size_t shard_length, C_DataType t
 C_Status broadcast(void* data, size_t length, C_DataType type, size_t root, C_CCLComm comm, C_Stream stream) {
   const size_t size = length * size_of(type);
   const bool ends_the_ring = (comm->rank + 1) % comm->ranks == root;
-  begin_collective(stream, ends_the_ring ? 0 : size);
+  const auto access = begin_collective(stream, ends_the_ring ? 0 : size);
   if (comm->rank == root) send_to_all(*comm, data, size);
   comm->receive(root, data, size);
   return C_SUCCESS;
@@ -149,13 +152,13 @@ C_Status broadcast(void* data, size_t length, C_DataType type, size_t root, C_CC
 
 C_Status send(void* data, size_t length, C_DataType type, size_t receiver, C_CCLComm comm, C_Stream stream) {
   const size_t size = length * size_of(type);
-  begin_collective(stream, size);
+  const auto access = begin_collective(stream, size);
   comm->send(receiver, data, size);
   return C_SUCCESS;
 }
 
 C_Status receive(void* data, size_t length, C_DataType type, size_t sender, C_CCLComm comm, C_Stream stream) {
-  begin_collective(stream, 0);
+  const auto access = begin_collective(stream, 0);
   comm->receive(sender, data, length * size_of(type));
   return C_SUCCESS;
 }

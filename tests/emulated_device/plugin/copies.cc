@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "counters.h"
+#include "guard.h"
 #include "link.h"
 #include "plugin.h"
 #include "streams.h"
@@ -35,7 +36,7 @@ C_Status copy(C_Device, C_Stream stream, void* target, const void* source, size_
   if (!crosses) count("d2d_bytes", size);
   note_work();
 
-  const auto move_bytes = [=] { std::memmove(target, source, size); };
+  const auto move_bytes = [=] { guard::move_bytes(target, source, size); };
   constexpr bool to_host = direction == Direction::kToHost;
   // A copy within the device is never held back: CPU kernels issue them, and read the result at once.
   if (crosses && link::is_limited() && stream) {

@@ -7,6 +7,7 @@
 
 #include "counters.h"
 #include "cpu_kernel.h"
+#include "guard.h"
 #include "half_kernels.h"
 #include "paddle/phi/backends/custom/custom_context.h"
 #include "paddle/phi/core/kernel_context.h"
@@ -29,6 +30,7 @@ class Launch {
 
  private:
   RunningKernel running_;
+  guard::Access access_;
 };
 
 // On a device named npu, Paddle frees the factor that multiply_grad does not need. The CPU kernel reads it anyway.

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <condition_variable>
-#include <cstring>
 #include <map>
 #include <thread>
 #include <utility>
 
+#include "guard.h"
 #include "plugin.h"
 #include "streams.h"
 
@@ -48,7 +48,7 @@ void deliver_forever() {
       continue;
     }
     lock.unlock();
-    std::memmove(piece.target, piece.source, piece.size);
+    guard::move_bytes(piece.target, piece.source, piece.size);
     lock.lock();
     pieces.erase(first);
     delivered.notify_all();

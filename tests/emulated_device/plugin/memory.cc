@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <utility>
 
+#include "guard.h"
 #include "plugin.h"
 #include "streams.h"
 
@@ -27,7 +28,13 @@ C_Status allocate(C_Device device, void** pointer, size_t size) {
     *pointer = nullptr;
     return C_SUCCESS;
   }
-  if (allocate_aligned(device, pointer, size) != C_SUCCESS) return C_FAILED;
+  if (guard::is_on()) {
+    *pointer = guard::allocate(size);
+    if (!*pointer) return C_FAILED;
+  } else if (allocate_aligned(device, pointer, size) != C_SUCCESS) {
+    return C_FAILED;
+  }
+  const guard::Access access;
   std::memset(*pointer, kNanByte, size);
   reserved += size;
   return C_SUCCESS;
@@ -36,7 +43,7 @@ C_Status allocate(C_Device device, void** pointer, size_t size) {
 C_Status deallocate(C_Device, void* pointer, size_t size) {
   Lock lock = lock_device();
   finish_all_streams();  // a copy that is held back may still use this chunk
-  std::free(pointer);
+  guard::is_on() ? guard::release(pointer, size) : std::free(pointer);
   reserved -= size;
   return C_SUCCESS;
 }
