@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from trainer_plugins.compat import packages
 
-_stock = packages.load("paddlenlp")  # comes first, since the callbacks derive from the trainer that has been imported
+_stock = packages.load("paddlenlp")  # first, since the callbacks derive from the imported trainer's class
 
 from trainer_plugins.arguments import Flags, register_callbacks  # noqa: E402
 from trainer_plugins.trainer import TrainerMixin  # noqa: E402

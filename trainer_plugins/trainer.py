@@ -6,7 +6,7 @@ from typing import Any
 from trainer_plugins import intact
 from trainer_plugins.callbacks.auto_dp import AutoDPCallback
 from trainer_plugins.callbacks.base import StepCallback
-from trainer_plugins.compat import checkpoints, collectives, optimizers, saves, trainers
+from trainer_plugins.compat import checkpoints, collectives, optimizers, saves, trainers, versions
 from trainer_plugins.step import checks
 from trainer_plugins.step.attachment import attachment_of
 
@@ -43,7 +43,8 @@ class TrainerMixin:
             if isinstance(callback, AutoDPCallback):
                 callback.check_models(self.model)
         try:
-            return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
+            with versions.naming_versions():
+                return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
         except BaseException:
             attachment = self.optimizer and attachment_of(self.optimizer)
             if attachment and not attachment.options.parallel:  # that would wait for ranks which may be gone
@@ -63,7 +64,3 @@ class TrainerMixin:
                         f"The checkpoint belongs to another model: {name} {found}. Resume from one of this model."
                     )
         super()._set_state_dict_in_model(state_dict)  # type: ignore[misc]
-
-
-class Trainer(TrainerMixin, trainers.Trainer):
-    """The stock trainer with `TrainerMixin`."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from trainer_plugins.callbacks.saving import Saver
-from trainer_plugins.compat import fleet, layers, trainers
+from trainer_plugins.compat import fleet, layers, trainers, versions
 from trainer_plugins.compat.trainers import TrainerCallback
 from trainer_plugins.step.attachment import attachment_of, configure, undoing_on_error
 from trainer_plugins.step.options import DEFAULT_BUCKET_MB
@@ -19,10 +19,10 @@ class StepCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
         if optimizer is None:
             raise ValueError(f"{type(self).__name__} got no optimizer. Add it to a Trainer, or pass optimizer=.")
-        with undoing_on_error(optimizer):
+        with undoing_on_error(optimizer), versions.naming_versions():
             self._start(args, state, optimizer, kwargs.get("model"))
-        if (attachment := attachment_of(optimizer)) and (trainer := trainers.calling(state)):
-            Saver(trainer, attachment)
+            if (attachment := attachment_of(optimizer)) and (trainer := trainers.calling(state)):
+                Saver(trainer, attachment)
 
     def _start(self, args: Any, state: Any, optimizer: Any, model: Any) -> None:
         for mode in fleet.modes(args, optimizer):
@@ -45,14 +45,21 @@ class StepCallback(TrainerCallback):
     def on_step_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
         # By now every callback has set its options, and no backward pass has run.
         if attachment := attachment_of(optimizer):
-            with undoing_on_error(optimizer):
+            with undoing_on_error(optimizer), versions.naming_versions():
                 attachment.prepare()
 
     def on_optimizer_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
         if attachment := attachment_of(optimizer):
-            attachment.prepare()
+            taken = [lane.gradients for lane in attachment.prepare().lanes if lane.gradients.taken]
+            if taken and (trainer := trainers.calling(state)) and self._is_first_in(trainer):
+                for gradients in taken:  # the trainer has divided only those that it can see
+                    gradients.factor /= trainers.late_divisor(trainer)
             if kwargs.get("scaler") is not None:
                 attachment.use_scaler(kwargs["scaler"])
+
+    def _is_first_in(self, trainer: Any) -> bool:
+        ours = [other for other in trainer.callback_handler.callbacks if isinstance(other, StepCallback)]
+        return not ours or self is ours[0]
 
     def on_train_end(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
         if attachment := attachment_of(optimizer):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trainer_plugins.compat import collectives, saves
+from trainer_plugins.compat import collectives, saves, trainers
 from trainer_plugins.step.attachment import Attachment
 
 _UNFINISHED = ".unfinished-checkpoint"
@@ -22,14 +22,14 @@ class Saver:
     def _save_model(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._inside:
             return original(*args, **kwargs)
-        with self._attachment.saving(self._trainer.args.should_save, state=False):
+        with self._attachment.saving(trainers.writes(self._trainer.args), state=False):
             return original(*args, **kwargs)
 
     def _save_checkpoint(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         flags, self._inside = self._trainer.args, True
         try:
             with self._attachment.saving(
-                flags.should_save, state=not getattr(flags, "ignore_save_lr_and_optim", False)
+                trainers.writes(flags), state=not getattr(flags, "ignore_save_lr_and_optim", False)
             ):
                 if saves.is_in_background(flags):  # its files are still being written when the method returns
                     original(*args, **kwargs)

@@ -28,7 +28,9 @@ def modes(args: Any, optimizer: Any) -> list[str]:
         "--use_expert_parallel": getattr(args, "use_expert_parallel", False),
         "--expert_model_parallel_size": _degree(args, "expert_model_parallel_size") > 1,
         "--enable_auto_parallel": getattr(args, "enable_auto_parallel", False),
-        "--sharding_parallel_config split_param": any(type(link).__name__.endswith("OptimizerV2") for link in links),
+        "--split_param" if hasattr(args, "split_param") else "--sharding_parallel_config split_param": any(
+            type(link).__name__.endswith("OptimizerV2") for link in links
+        ),
         "fleet's tensor fusion or overlap of communication": any(
             vars(link).get(name) for link in links for name in ("tensor_fusion", "comm_overlap", "_broadcast_overlap")
         )
@@ -63,6 +65,13 @@ def let_sync_reach_the_host(optimizer: Any, patches: Patches, limit: int) -> Non
     for link in optimizers.chain(optimizer):
         if hasattr(type(link), "_insert_sync"):
             patches.wrap(link, "_insert_sync", insert_sync)
+
+
+def start_on_one_rank() -> None:
+    """paddleformers reads its default checkpoint format through fleet, which it starts only on several ranks."""
+    fleet = paddle.distributed.fleet
+    if paddle.distributed.get_world_size() == 1 and getattr(fleet.fleet, "_hcg", None) is None:
+        fleet.init(is_collective=True)
 
 
 def silence_data_parallel(wrapper: Any, patches: Patches) -> None:

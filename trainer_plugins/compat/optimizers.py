@@ -129,8 +129,14 @@ def begin_operators(optimizer: Optimizer) -> None:
     optimizer._create_global_learning_rate()
 
 
+class _OpenTensor(Tensor):
+    """In Paddle 2 only a subclass of `Tensor` takes new attributes."""
+
+
 def stand_in(weights: Tensor, param: Tensor) -> Tensor:
     """Dresses a flat run of weights as `param`, whose settings the operator then applies to the whole run."""
+    if not Tensor.__dictoffset__:
+        weights = _OpenTensor(weights)
     weights.name = param.name
     weights.optimize_attr = getattr(param, "optimize_attr", None)
     weights.regularizer = getattr(param, "regularizer", None)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from trainer_plugins.compat import versions
 
 # Without one of these, `TrainerMixin` or a callback would do nothing and not say so.
-_REPLACED = ("_load_optimizer_and_scheduler", "_save_checkpoint", "_set_state_dict_in_model", "log", "save_model")
+_REPLACED = ("_load_optimizer_and_scheduler", "_rotate_checkpoints", "_save_checkpoint", "_set_state_dict_in_model")
 
 
 class Package(NamedTuple):

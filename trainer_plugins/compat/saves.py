@@ -33,6 +33,8 @@ def rewrite_paths(trainer: Any, checkpoint: Path) -> None:
     """Writes the two files again that hold the output folder's path."""
     if (state := checkpoint / "trainer_state.json").exists():
         trainer.state.save_to_json(str(state))
+    if (state := checkpoint / "trainer_state.bin").exists():  # paddleformers' form of it
+        trainer.state.save(str(state))
     if (args := checkpoint / "training_args.bin").exists():
         paddle.save(trainer.args, str(args))
 

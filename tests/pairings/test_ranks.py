@@ -1,0 +1,61 @@
+"""`--auto_dp` on two gloo ranks gives what each installed trainer gives on one, with twice the batch."""
+
+from functools import partial
+
+import pytest
+
+from tests.pairings import installed, runs
+from tests.pairings.runs import assert_close, paddle, train, weights
+from tests.parallel.jobs import Job
+
+LEVELS = (0, 1, 2, 3)
+
+pytestmark = [installed.long, pytest.mark.parametrize("package", installed.TRAINERS)]
+
+
+def accumulating(package, folder, flags=None, **settings):
+    return weights(
+        train(package, folder, flags, optimizer=paddle.optimizer.Momentum, gradient_accumulation_steps=2, **settings)
+    )
+
+
+def resumed(package, form, folder):
+    flags = {"auto_dp": True, "auto_dp_sharding_level": 3, "offload_optimizer": True}
+    run = partial(train, package, folder, flags, save_strategy="steps", save_steps=2, **runs.FORMATS[package][form])
+    run()
+    return weights(run(resume=folder / "checkpoint-2"))
+
+
+def scenarios(ranks, device):
+    found = {}
+    for package in installed.TRAINERS:
+        for level in LEVELS:
+            flags = {"auto_dp": True, "auto_dp_sharding_level": level}
+            found[f"{package}-{level}"] = partial(accumulating, package, flags=flags)
+        for form in runs.FORMATS[package]:
+            found[f"{package}-{form}"] = partial(resumed, package, form)
+    return found
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return Job("tests.pairings.test_ranks", 2, "cpu", tmp_path_factory.mktemp("ranks"), timeout=200)
+
+
+@pytest.fixture(autouse=True)
+def cpu():
+    paddle.set_device("cpu")
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_each_level(job, tmp_path, package, level):
+    expected = accumulating(package, tmp_path, per_device_train_batch_size=2)
+    for found in job[f"{package}-{level}"]:
+        assert_close(found, expected)
+
+
+@pytest.mark.parametrize("form", ["default", "unified"])
+def test_shards_are_saved_and_resumed(job, tmp_path, package, form):
+    expected = weights(train(package, tmp_path, per_device_train_batch_size=2))
+    for found in job[f"{package}-{form}"]:
+        assert_close(found, expected)

@@ -1,0 +1,111 @@
+"""The flags and callbacks give each installed trainer's own result."""
+
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+import trainer_plugins
+from tests.pairings import installed, runs
+from tests.pairings.runs import assert_close, outcome, paddle, train
+
+OFFLOAD, FLATTEN = {"offload_optimizer": True}, {"flatten_param_grads": True}
+MODES = {
+    "offload": OFFLOAD,
+    "device update": OFFLOAD | {"offload_update": "device"},
+    "half offloaded": OFFLOAD | {"offload_ratio": 0.5},
+    "flatten": FLATTEN,
+    "everything": OFFLOAD | FLATTEN | {"offload_gradients": True, "offload_dir": "scratch", "auto_dp": True},
+}
+
+pytestmark = pytest.mark.parametrize("package", installed.TRAINERS)
+
+
+@pytest.fixture(autouse=True, params=installed.DEVICES)
+def device(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    paddle.set_device(request.param)
+    yield
+    paddle.set_device("cpu")
+
+
+def has_our_step(seen):
+    """A callback that notes the options in force, since a flag that does nothing also gives the stock result."""
+    from trainer_plugins.compat.trainers import TrainerCallback
+    from trainer_plugins.step.attachment import attachment_of
+
+    class Watch(TrainerCallback):
+        def on_step_end(self, args, state, control, optimizer=None, **kwargs):
+            options = attachment_of(optimizer).step.plan.options
+            seen.add((options.offload is not None, options.flatten))
+
+    return Watch()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_flags_give_the_stock_result(package, mode):
+    flags, seen = MODES[mode], set()
+    found = train(package, "ours", flags, callbacks=[has_our_step(seen)])
+    assert seen == {("offload_optimizer" in flags, "flatten_param_grads" in flags)}
+    assert_close(outcome(found), outcome(train(package, "stock")))
+
+
+@pytest.mark.parametrize("by", ["flags", "callbacks"])
+def test_the_stock_trainer_takes_flags_and_callbacks(package, by):
+    seen = set()
+    given = [trainer_plugins.OffloadCallback(), trainer_plugins.NpuFlattenCallback()] if by == "callbacks" else []
+    flags = OFFLOAD | FLATTEN if by == "flags" else None
+    found = train(package, "ours", flags, plain=True, callbacks=[*given, has_our_step(seen)])
+    assert seen == {(True, True)}
+    assert_close(outcome(found), outcome(train(package, "stock")))
+
+
+@pytest.mark.parametrize("clip", [None, 0.5])
+@pytest.mark.parametrize("flags", [FLATTEN, OFFLOAD | {"offload_gradients": True}, MODES["everything"]], ids=len)
+def test_accumulated_gradients_are_averaged_once(package, flags, clip):
+    momentum = partial(paddle.optimizer.Momentum, grad_clip=clip and paddle.nn.ClipGradByGlobalNorm(clip))
+    run = partial(train, package, optimizer=momentum, gradient_accumulation_steps=3)
+    assert_close(outcome(run("ours", flags)), outcome(run("stock")))
+
+
+@pytest.mark.parametrize("name", ["Adam", "Lamb", "RMSProp", "Adamax", "SGD"])
+def test_other_optimizers(package, name):
+    run = partial(train, package, optimizer=getattr(paddle.optimizer, name), max_steps=2)
+    assert_close(outcome(run("ours", OFFLOAD | FLATTEN)), outcome(run("stock")))
+
+
+@pytest.mark.skipif(installed.PADDLE_2, reason="paddlenlp 2.8 has only AdamW")
+@pytest.mark.parametrize("optim", ["adamw_mini", "adamw_custom"])
+def test_the_trainers_own_optimizers(package, optim):
+    run = partial(train, package, optim=optim)
+    assert_close(outcome(run("ours", OFFLOAD | FLATTEN)), outcome(run("stock")))
+
+
+@pytest.mark.parametrize("form", ["default", "unified"])
+@pytest.mark.parametrize("mode", ["offload", "everything"])
+def test_checkpoints_pass_both_ways(package, mode, form):
+    run = partial(train, package, save_strategy="steps", save_steps=2, **runs.FORMATS[package][form])
+    expected = outcome(run("stock"))
+    run("ours", MODES[mode])
+    assert {path.name for path in Path("ours/checkpoint-2").iterdir()} == {
+        path.name for path in Path("stock/checkpoint-2").iterdir()
+    }
+    for saved_by, flags in (("ours", MODES[mode]), ("ours", None), ("stock", MODES[mode])):
+        assert_close(outcome(run("resumed", flags, resume=f"{saved_by}/checkpoint-2")), expected)
+
+
+def test_the_best_checkpoint_keeps_its_final_path(package):
+    settings = {"save_strategy": "steps", "evaluation_strategy": "steps", "save_steps": 2, "eval_steps": 2}
+    run = partial(
+        train, package, "ours", OFFLOAD, load_best_model_at_end=True, **settings, **runs.FORMATS[package]["default"]
+    )
+    run(max_steps=2)
+    assert run(max_steps=3, resume="ours/checkpoint-2").state.best_model_checkpoint == "ours/checkpoint-2"
+
+
+def test_the_trainers_own_offload_is_refused(package):
+    if installed.PADDLE_2:
+        pytest.skip("paddlenlp 2.8 has none")
+    rival = {"paddlenlp": "offload_optim", "paddleformers": "tensorwise_offload_optimizer"}[package]
+    with pytest.raises(ValueError, match=f"Remove --{rival}"):
+        runs.make_trainer(package, "ours", OFFLOAD | {rival: True})
