@@ -14,6 +14,8 @@ import paddle
 @pytest.fixture(autouse=True)
 def cpu():
     paddle.set_device("cpu")
+    # The trainer fills this once a process, with generators of whichever device it then has.
+    paddle.distributed.fleet.meta_parallel.get_rng_state_tracker().reset()
 
 
 @pytest.fixture
