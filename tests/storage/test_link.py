@@ -1,8 +1,9 @@
 import paddle
+import pytest
 
 from tests import emulated_device as emu
 from tests.support import array
-from trainer_plugins.compat import tensors
+from trainer_plugins.compat import devices, tensors
 from trainer_plugins.storage.link import Link
 
 
@@ -24,3 +25,14 @@ def test_a_download_is_split_and_arrives_only_when_waited_for(npu):
         transfer.wait()
     assert tensors.as_array(target).sum() == 1000
     assert emu.counters()["largest_copy"] == 1024
+
+
+def test_pinning_stops_short_of_paddles_limit():
+    flag = "FLAGS_fraction_of_cuda_pinned_memory_to_use"
+    before = paddle.get_flags(flag)
+    paddle.set_flags({flag: 1e-9})
+    try:
+        with pytest.raises(MemoryError, match=flag):
+            devices.pinned(paddle.ones([2**16]))
+    finally:
+        paddle.set_flags(before)

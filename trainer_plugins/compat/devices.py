@@ -1,14 +1,16 @@
 """The current device: its memory, pinned host memory, streams and events."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import paddle
+import psutil
 
 from trainer_plugins import dtypes
-from trainer_plugins.compat import tensors
+from trainer_plugins.compat import tensors, versions
 from trainer_plugins.compat.tensors import Tensor
 
 
@@ -44,8 +46,22 @@ def can_pin() -> bool:
     return kind() == "gpu"
 
 
+_pinned_sizes: dict[int, int] = {}
+
+
 def pinned(tensor: Tensor) -> Tensor:
-    return tensor._copy_to(paddle.CUDAPinnedPlace(), True)
+    """Past its limit Paddle's allocator gives a null pointer, and the copy crashes. So this stops short of that."""
+    flag = "FLAGS_fraction_of_cuda_pinned_memory_to_use"
+    size, limit = (
+        tensors.count(tensor) * tensor.element_size(),
+        paddle.get_flags(flag)[flag] * psutil.virtual_memory().total,
+    )
+    if sum(_pinned_sizes.values()) + size > 0.8 * limit:
+        raise MemoryError(f"The state nears the share of RAM that Paddle may pin. Raise {flag} to pin more.")
+    result = tensor._copy_to(paddle.CUDAPinnedPlace(), True)
+    _pinned_sizes[id(result)] = size
+    weakref.finalize(result, _pinned_sizes.pop, id(result))
+    return result
 
 
 def peak_bytes() -> int:
@@ -60,6 +76,8 @@ def new_stream() -> Any:
 
 
 def compute_stream() -> Any:
+    if kind() == "xpu":
+        versions.require_paddle_3("Offload on an XPU")
     return paddle.device.current_stream()
 
 

@@ -107,7 +107,8 @@ def to_device(value: Value) -> Value:
 
 
 def to_host(value: Value) -> Value:
-    return _C_ops.memcpy(value, 2 if devices.can_pin() else 0)
+    """Pageable under CUDA too: the executor cannot write a pinned value into a variable."""
+    return _C_ops.memcpy(value, 0)
 
 
 def write(value: Value, into: Value) -> Value:

@@ -5,7 +5,7 @@ from typing import Any
 
 import paddle
 
-from trainer_plugins.compat import devices, pir, static_io, tensors
+from trainer_plugins.compat import pir, static_io, tensors
 from trainer_plugins.compat.collectives import Ranks
 from trainer_plugins.compat.pir import Operation, Program, Value
 
@@ -57,7 +57,7 @@ class Ledger:
             for name in self.on_host:
                 tensor = pir.scope_tensor(name)
                 if tensor is not None and not tensors.on_host(tensor):
-                    pir.set_scope_tensor(name, devices.pinned(tensor) if devices.can_pin() else tensor.cpu())
+                    pir.set_scope_tensor(name, tensor.cpu())
             for name, half in self.halves.items():
                 weights = pir.scope_tensor(name) if self._owns(half) else None
                 copy = None if weights is None else _on_device(weights).astype(half.value.dtype)
