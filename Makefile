@@ -42,7 +42,7 @@ example-ranks: $(ENV)
 test: $(ENV)
 	$(BIN)/python -m pytest $(ARGS)
 
-# One of them: `make test-pairings PAIRINGS=paddle2`. The short form: `make test-pairings ARGS="-k 'not long'"`.
+# One of them: `make test-pairings PAIRINGS=paddle2`. The short form: `make test-pairings SHORT=1`.
 test-pairings: $(PAIRINGS:%=.venv-pairing-%/.installed)
 	for name in $(PAIRINGS); do \
 		.venv-pairing-$$name/bin/python -m pytest --confcutdir tests/pairings tests/pairings \

@@ -8,3 +8,6 @@ from tests.pairings import installed
 
 if "npu" in installed.DEVICES and "paddle" not in sys.modules:
     os.environ.update(emulated_device.environment())
+
+if installed.TRAINERS == ["paddlenlp"] and not installed.PADDLE_2:  # the rest of the suite trains this pairing
+    collect_ignore = ["test_ranks.py", "test_training.py"]

@@ -19,7 +19,7 @@ MODULES = {"paddlenlp": "trainer_plugins.nlp", "paddleformers": "trainer_plugins
 FORMATS = {
     "paddlenlp": {"default": {}, "unified": {"unified_checkpoint": True}},
     "paddleformers": {
-        "default": {},
+        "default": {"load_via_cpu": False},  # on several ranks, loading by way of the CPU calls `Tensor.cuda`
         "unified": {"save_checkpoint_format": "unified_checkpoint", "load_checkpoint_format": "unified_checkpoint"},
     },
 }
@@ -101,13 +101,16 @@ def train(package, folder, flags=None, resume=None, **settings):
     return trainer
 
 
+def arrays(state_dict):
+    return {key: np.array(value.cpu()) for key, value in state_dict.items() if isinstance(value, paddle.Tensor)}
+
+
 def weights(trainer):
-    return {name: np.array(value.cpu()) for name, value in trainer.model.state_dict().items()}
+    return arrays(trainer.model.state_dict())
 
 
 def outcome(trainer):
-    state = {key: value for key, value in trainer.optimizer.state_dict().items() if isinstance(value, paddle.Tensor)}
-    return weights(trainer) | {key: np.array(value.cpu()) for key, value in state.items()}
+    return weights(trainer) | arrays(trainer.optimizer.state_dict())
 
 
 def assert_close(found, expected, tolerance=1e-5):

@@ -29,11 +29,11 @@ def resumed(package, form, folder):
 def scenarios(ranks, device):
     found = {}
     for package in installed.TRAINERS:
+        for form in ("unified", "default"):  # a trainer starts the fleet that the first needs only in a new process
+            found[f"{package}-{form}"] = partial(resumed, package, form)
         for level in LEVELS:
             flags = {"auto_dp": True, "auto_dp_sharding_level": level}
             found[f"{package}-{level}"] = partial(accumulating, package, flags=flags)
-        for form in runs.FORMATS[package]:
-            found[f"{package}-{form}"] = partial(resumed, package, form)
     return found
 
 

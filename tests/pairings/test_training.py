@@ -109,3 +109,15 @@ def test_the_trainers_own_offload_is_refused(package):
     rival = {"paddlenlp": "offload_optim", "paddleformers": "tensorwise_offload_optimizer"}[package]
     with pytest.raises(ValueError, match=f"Remove --{rival}"):
         runs.make_trainer(package, "ours", OFFLOAD | {rival: True})
+
+
+@pytest.mark.parametrize("mode", ["offload", "flatten", "everything"])
+def test_bf16_with_fp32_gradients(package, mode):
+    """paddleformers' default on a card. One step, since rounding to bf16 would magnify a last bit in the next."""
+    if paddle.get_device() == "cpu":
+        pytest.skip("the CPU has no half-precision matmul")
+    settings = {"bf16": True, "fp16_opt_level": "O2", "amp_master_grad": True, "gradient_accumulation_steps": 2}
+    run = partial(train, package, max_steps=1, max_grad_norm=0, **settings)
+    found, expected = (run(*given).optimizer.state_dict() for given in (("ours", MODES[mode]), ("stock",)))
+    assert_close(runs.arrays(found["master_weights"]), runs.arrays(expected["master_weights"]))
+    assert_close(runs.arrays(found), runs.arrays(expected))
