@@ -83,6 +83,10 @@ def with_lora(model: PretrainedModel, rank: int) -> LoRAModel:
 
 def main() -> None:
     options, data, args = runs.start(DEFAULT_FLAGS, ModelArguments, DataArguments)
+    checkpoint = args.resume_from_checkpoint
+    if checkpoint and options.lora != (Path(checkpoint) / "lora_config.json").exists():
+        # The trainer would load no weights, and go on from the checkpoint's step.
+        raise SystemExit(f"{checkpoint} was saved {'without' if options.lora else 'with'} --lora. Resume it that way.")
     items = read(data)
     folder = models.find(options.model_name_or_path)
     train_set, held_out_set = encode(items, folder, data)

@@ -23,7 +23,10 @@ def find(model: str) -> Path:
     """The folder of `model`, which is a folder or a name on the Hugging Face Hub."""
     if Path(model).is_dir():
         return Path(model)
-    return Path(snapshot_download(model, allow_patterns=["config.json", "model*.safetensors*", *TOKENIZER_FILES]))
+    try:
+        return Path(snapshot_download(model, allow_patterns=["config.json", "model*.safetensors*", *TOKENIZER_FILES]))
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"{model} is no folder, and the Hugging Face Hub did not supply it: {error}") from None
 
 
 def load(model_class: Any, folder: Path, args: TrainingArguments, **config: Any) -> PretrainedModel:

@@ -142,6 +142,12 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(root, outputs, n
     np.testing.assert_equal(weights(tmp_path / "model"), weights(root / name / "model"))
 
 
+@pytest.mark.parametrize(("name", "other", "word"), [("lora", "full", "without"), ("full", "lora", "with")])
+def test_a_checkpoint_of_the_other_kind_is_refused(root, outputs, tmp_path, name, other, word):
+    with pytest.raises(SystemExit, match=f"saved {word} --lora"):
+        run_job(root, name, tmp_path, f"--resume_from_checkpoint={root / other}/checkpoint-3")
+
+
 def test_lora_changes_the_projections_alone(root, outputs):
     base, merged = weights(root / "llama"), weights(root / "lora" / "model")
     assert merged.keys() == base.keys()
