@@ -97,6 +97,53 @@ def distributed_tensors(folder=None, partial_gradient=False):
     return {"weight": model.weight.numpy(), "bias": model.bias.numpy()}
 
 
+class Awkward(nn.Layer):
+    """Has batch norm, a parameter that only some passes use, and a loop of passes that differs between ranks."""
+
+    def __init__(self):
+        paddle.seed(1)
+        super().__init__()
+        self.first, self.second = (self.create_parameter([4, 4]) for _ in range(2))
+        self.norm, self.late = nn.BatchNorm1D(4), nn.Linear(4, 4)
+        self.late.weight.stop_gradient = True
+
+    def forward(self, x, both=True):
+        hidden = self.late(self.norm(x)) @ self.first
+        return (hidden @ self.second if both else hidden).square().mean()
+
+    def generate(self, passes):
+        with paddle.no_grad():
+            return sum(self(paddle.ones([2, 4])) for _ in range(passes))
+
+
+def awkward(level, folder):
+    set_mesh()
+    paddle.utils.unique_name.switch()
+    model = Awkward()
+    optimizer = paddle.optimizer.SGD(0.1, model.parameters())
+    sharded_data_parallel(model, optimizer, {"sharding_level": level})
+    for step in range(3):
+        if step == 2:
+            model.late.weight.stop_gradient = False
+            sharded_data_parallel(model, optimizer, {"sharding_level": level})
+        for both in (False, True):
+            model(paddle.rand([5, 4]), both).backward()
+        optimizer.step()
+        model.clear_gradients()
+    model.eval()
+    dist.all_reduce(model.generate(1 + dist.get_rank()))
+    return {name: value.numpy() for name, value in model.state_dict().items()}
+
+
+def different_order(folder):
+    set_mesh()
+    model = Awkward()
+    params = model.parameters()[:: -1 if dist.get_rank() >= 2 else 1]
+    with pytest.raises(ValueError, match=r"options differ: rank 0 has first\[4, 4\]"):
+        sharded_data_parallel(model, paddle.optimizer.SGD(0.1, params))
+    return True
+
+
 def scenarios(ranks, device):
     if device == "npu":  # the scaler is off on the CPU
         return {level: partial(with_config, {"sharding_level": level}, scaled=True) for level in "0123"}
@@ -104,6 +151,8 @@ def scenarios(ranks, device):
         "no global mesh": partial(refusal, None, mesh=False),
         **{name: partial(refusal, config) for name, config in REFUSALS.items()},
         **{name: partial(with_config, config) for name, config in CONFIGS.items()},
+        **{f"awkward {level}": partial(awkward, level) for level in (0, 2, 3)},
+        "different order": different_order,
         "replicate": distributed_tensors,
         "partial": partial(distributed_tensors, partial_gradient=True),
         "no optimizer": without_an_optimizer,
@@ -118,6 +167,17 @@ def job(tmp_path_factory):
 @pytest.mark.parametrize("name", [*CONFIGS, "no optimizer"])
 def test_ranks_train_as_one(job, name):
     assert_as_one_rank(job[name], loop([0, 1]))
+
+
+@pytest.mark.parametrize("level", [2, 3])
+def test_an_awkward_model_trains_as_at_level_0(job, level):
+    for found, expected in zip(job[f"awkward {level}"], job["awkward 0"], strict=True):
+        assert expected["norm._mean"].all()
+        assert_close(found, expected)
+
+
+def test_parameters_in_a_different_order_are_refused(job):
+    assert all(job["different order"])
 
 
 def test_with_a_loss_scaler(npu, tmp_path):

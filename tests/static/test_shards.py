@@ -25,6 +25,7 @@ def momentum(params):
 
 
 FORMS = {"adamw": SIZE, "momentum": {"optimizer": momentum, "half": "bfloat16", **SIZE}}
+FORMS["adamax"] = {"optimizer": lambda params: paddle.optimizer.Adamax(0.001, parameters=params), **SIZE}
 
 
 def held(run):

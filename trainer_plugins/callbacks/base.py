@@ -3,7 +3,7 @@
 from typing import Any
 
 from trainer_plugins.callbacks.saving import Saver
-from trainer_plugins.compat import fleet, layers, trainers, versions
+from trainer_plugins.compat import fleet, trainers, versions
 from trainer_plugins.compat.trainers import TrainerCallback
 from trainer_plugins.step.attachment import attachment_of, configure, undoing_on_error
 from trainer_plugins.step.options import DEFAULT_BUCKET_MB
@@ -33,7 +33,7 @@ class StepCallback(TrainerCallback):
                 )
         attachment = configure(optimizer, **self._common_options(args), **self._options(args))
         if model is not None:
-            attachment.expect_sparse(layers.sparse_parameters(model))
+            attachment.use_model(model)
         fleet.let_sync_reach_the_host(optimizer, attachment.until_the_end, attachment.options.bucket_bytes)
 
     def _common_options(self, args: Any) -> dict[str, Any]:

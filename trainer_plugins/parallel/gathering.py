@@ -51,6 +51,8 @@ class Gatherer:
             for name in _READERS:
                 self._patches.wrap(param, name, partial(self._read_through, param))
         self._patches.wrap(model, "state_dict", self._state_dict)
+        if hasattr(model, "generate"):
+            self._patches.wrap(model, "generate", self._generate)
 
     def gradients_done(self, weights: ShardedWeights, block: int) -> None:
         self._until_gradient.pop((weights, block), None)
@@ -141,6 +143,11 @@ class Gatherer:
     def _state_dict(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self.on_host():
             return original(*args, **kwargs)
+
+    def _generate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        self._schedule.end_passes()
+        return result
 
     def _drop_unused(self, keys: Iterable[Key]) -> None:
         for key in keys:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from trainer_plugins.compat.collectives import Ranks
 
 Job = Callable[[bool], None]  # called with whether this rank asked for it
-_END_OF_PASS, _END_OF_STEP = -1, -2
+_END_OF_PASS, _END_OF_PASSES, _END_OF_STEP = -1, -2, -3
 
 
 class Schedule:
@@ -29,12 +29,18 @@ class Schedule:
 
     def end_pass(self) -> None:
         """Serves the others until none needs anything, after which the user's own collectives are safe."""
-        while max(self._round(_END_OF_PASS)) >= 0:
-            pass
+        self._serve_until(_END_OF_PASS)
+
+    def end_passes(self) -> None:
+        """The same after a loop, such as generation, in which the ranks may run different numbers of passes."""
+        self._serve_until(_END_OF_PASSES)
 
     def end_step(self) -> None:
-        """Serves the others until all are here, however many passes each has left."""
-        while max(self._round(_END_OF_STEP)) > _END_OF_STEP:
+        """Serves the others until all are here."""
+        self._serve_until(_END_OF_STEP)
+
+    def _serve_until(self, end: int) -> None:
+        while max(self._round(end)) > end:
             pass
 
     def _round(self, own: int) -> list[int]:

@@ -26,7 +26,7 @@ class ShardedGradients(TakenGradients):
         self._waiting: dict[int, Tensor] = {}
         self._arrived = np.zeros(len(params), bool)
         self._in_pass = False
-        self.on_complete: Callable[[int], None] = lambda block: None
+        self.on_complete: Callable[[int], None] | None = None  # at level 3, it drops the block's weights
 
     def flush(self) -> None:
         super().flush()
@@ -48,6 +48,8 @@ class ShardedGradients(TakenGradients):
     def _end_pass(self) -> None:
         if self._in_pass:
             self._in_pass = False
+            if self.on_complete:  # the next pass may still need the weights of those that arrived in this one
+                self._arrived[:] = False
             self._schedule.end_pass()
 
     def _add(self, index: int, values: Tensor) -> None:
@@ -59,7 +61,8 @@ class ShardedGradients(TakenGradients):
         self._arrived[index] = True
         if self._arrived[block.params].all():
             self._arrived[block.params] = False
-            self.on_complete(place.block)
+            if self.on_complete:
+                self.on_complete(place.block)
             self._reduce[place.block]()
 
     def _serve(self, number: int, asked: bool) -> None:

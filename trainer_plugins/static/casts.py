@@ -50,6 +50,10 @@ def keep_half_copies(programs: Programs, fusion_reads: bool) -> Report:
         else:
             report.moved.append(update.name)
             wanted.append((update, casts))
+    updated = {update.name for update in programs.updates}
+    for name, param in programs.parameters.items():
+        if name not in updated and any(map(_casts_to_half, param.all_used_ops())):
+            report.left[name] = "no optimizer updates it"
     with pir.editing(programs.main):
         for update, casts in wanted:
             _replace_casts(programs, update, casts)
@@ -66,15 +70,14 @@ def keep_half_copies(programs: Programs, fusion_reads: bool) -> Report:
 
 def offload_masters(programs: Programs, casts: Report) -> Report:
     """`casts` is the report of `keep_half_copies`, which gives the reasons."""
-    report, wanted = Report(), []
+    report, wanted = Report(left=dict(casts.left)), []
     for update in programs.updates:
         operand = "master_param" if "master_param" in update.operands else "param"
         if pir.is_on_host(update.stored(operand)):
             report.left[update.name] = "its fp32 value is on the host already"
-        elif operand == "param" and (update.name not in programs.ledger.halves or _casts_of(update, True)[1]):
-            report.left[update.name] = casts.left[update.name]
-        else:
+        elif operand == "master_param" or casts.left.get(update.name, HAS_COPY) == HAS_COPY:
             report.moved.append(update.name)
+            report.left.pop(update.name, None)
             wanted.append((update, operand))
     programs.offload(wanted)
     return report
@@ -96,11 +99,15 @@ def _casts_of(update: Update, fusion_reads: bool) -> tuple[list[Operation], str 
     if tensors.dtype_name(param.dtype) != "float32":
         return [], f"it is {tensors.dtype_name(param.dtype)}, not fp32"
     for op in param.all_used_ops():
-        if op.name() == "pd_op.cast" and tensors.dtype_name(op.result(0).dtype) in dtypes.HALF:
+        if _casts_to_half(op):
             casts.append(op)
         elif op.id() != update.op.id() and (fusion_reads or not _only_fuses(op)):
             return casts, f"{'coalesce_tensor' if _only_fuses(op) else op.name()} also reads it in fp32"
     return casts, "it is cast to both half types" if len({str(op.result(0).dtype) for op in casts}) > 1 else None
+
+
+def _casts_to_half(op: Operation) -> bool:
+    return op.name() == "pd_op.cast" and tensors.dtype_name(op.result(0).dtype) in dtypes.HALF
 
 
 def _only_fuses(op: Operation) -> bool:

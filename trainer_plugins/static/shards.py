@@ -39,9 +39,8 @@ def shard_parameter_casts(
     """
     programs = Programs(main_program, startup_program)
     ranks = collectives.world() if group is None else collectives.of_group(group)
-    owners = _balanced(programs.updates, ranks) if owners is None else owners
-    for update in programs.updates:
-        if owners.get(update.name) not in range(ranks.count):
+    for update in programs.updates if owners is not None else ():
+        if (owners or {}).get(update.name) not in range(ranks.count):
             raise ValueError(
                 f"Parameter {update.name} has no owner. Give it a rank from 0 to {ranks.count - 1} in owners."
             )
@@ -52,6 +51,7 @@ def shard_parameter_casts(
     broadcast_parameters(programs, ranks.group, None)
     shardable = [update for update in programs.updates if report.left.get(update.name, HAS_COPY) == HAS_COPY]
     wanted = [update for update in shardable if ledger.halves[update.name].owner is None and ranks.count > 1]
+    owners = owners or _balanced(wanted, ranks)
     left = report.left | {
         u.name: "it has an owner already" if ranks.count > 1 else "there is one rank" for u in shardable
     }
@@ -115,6 +115,9 @@ def _shard(programs: Programs, update: Update, ranks: Ranks, owner: int) -> None
     _erase_with_users(update.op)
     for fetch in fetches:
         fetch.erase()
+    for value in variables[1:]:  # Adamax advances its power in an operator of its own
+        while users := value.all_used_ops():
+            _erase_with_users(users[0])
     for value in (declared, *variables):
         programs.ledger.attic.take(value)
     for name in {value.name for value in variables}:

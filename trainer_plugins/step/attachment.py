@@ -9,7 +9,7 @@ from typing import Any
 
 import paddle
 
-from trainer_plugins.compat import gradients, optimizers, scalers, slots
+from trainer_plugins.compat import gradients, layers, optimizers, scalers, slots
 from trainer_plugins.log import logger
 from trainer_plugins.parallel import agreement
 from trainer_plugins.parallel.exchange import RankExchange
@@ -89,8 +89,9 @@ class Attachment:
             logger.info(report.describe(step.plan))
         return step
 
-    def expect_sparse(self, params: list[Any]) -> None:
-        self._forms |= {param.name: SPARSE for param in params if not param.stop_gradient}
+    def use_model(self, model: Any) -> None:
+        self._forms |= {param.name: SPARSE for param in layers.sparse_parameters(model) if not param.stop_gradient}
+        self.until_the_end.wrap(model, "clear_gradients", self._clear_model_gradients)
 
     def use_scaler(self, scaler: Any) -> None:
         if self.options.owns_gradients and scalers.is_plain(scaler) and not self.prepare().plan.on_mesh:
@@ -133,7 +134,7 @@ class Attachment:
     def _rebuild(self) -> Step:
         if parallel := self.options.parallel:
             plan = agreement.on_every_rank(parallel.ranks, self._final_plan)
-            agreement.check_alike(parallel.ranks, "options", plan.facts())
+            agreement.check_alike(parallel.ranks, "options", plan.facts(parallel.model))
         else:
             plan = self._final_plan()
         self.release_model()
@@ -201,6 +202,12 @@ class Attachment:
         for param in optimizers.parameters(self._outer):
             if id(param) not in self.step.plan.member_ids:
                 gradients.clear(param, set_to_zero)
+
+    def _clear_model_gradients(self, original: Callable[..., None], set_to_zero: bool = True) -> None:
+        original(set_to_zero)
+        for lane in self.step.lanes if self.step and not self.step.released else ():
+            if lane.gradients.taken:
+                lane.gradients.clear(set_to_zero)
 
     def _apply(self, _: Any, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0) -> None:
         """A stock `step` calls this once for each group. The first call updates them all."""

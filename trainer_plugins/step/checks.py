@@ -81,7 +81,7 @@ def check_none_taken(lanes: Sequence[Lane]) -> None:
     if any(lane.gradients.pending for lane in lanes):
         raise RuntimeError(
             "A parameter was unfrozen or added in the middle of a step whose gradients are offloaded or sharded. "
-            "Do that between steps, for example in on_step_end."
+            "Do that in on_step_end or, in a plain loop, call sharded_data_parallel again afterwards."
         )
 
 

@@ -28,6 +28,7 @@ def start(model: Layer, optimizer: Any, ranks: Ranks, axis: str, level: Any, exc
     agreement.check_same_model(ranks, model)
     with undoing_on_error(optimizer):
         attachment = agreement.on_every_rank(ranks, attach)
+    attachment.use_model(model)
     agreement.take_first_weights(ranks, axis, model)
     return attachment
 

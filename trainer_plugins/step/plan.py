@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 import numpy as np
+from paddle.nn import Layer
 
 from trainer_plugins import dtypes
 from trainer_plugins.buckets import Layout
@@ -46,14 +47,15 @@ class Plan:
         self.member_ids = {id(member.param) for lane in self.lanes for member in lane.members}
         self.keys = {slot.key for lane in self.lanes for member in lane.members for slot in member.slots}
 
-    def facts(self) -> list[str]:
+    def facts(self, model: Layer) -> list[str]:
         """What has to be equal on all ranks."""
-        options = self.options
-        lanes = [
-            f"{len(lane.members)} tensors in {len(lane.layout.buckets)} buckets, with {lane.traits}"
-            for lane in self.lanes
-        ]
-        return [type(self.optimizer).__name__, f"buckets of {options.bucket_bytes} bytes", *lanes]
+        paths = {id(param): path for path, param in model.named_parameters()}
+        facts = [f"{type(self.optimizer).__name__} at a rate of {self.optimizer.get_lr():g}"]
+        facts += [str(clips.describe(optimizers.option(self.optimizer, group, "grad_clip"))) for group in self.groups]
+        for lane in self.lanes:
+            facts.append(f"{len(lane.layout.buckets)} buckets of {lane.layout.capacity} elements, with {lane.traits}")
+            facts += [f"{paths.get(id(m.param))}{list(m.param.shape)} in group {m.group}" for m in lane.members]
+        return facts
 
     def directory_of(self, lane: LanePlan) -> str | None:
         return self.options.offload.directory if self.options.offload and lane.traits.offloaded else None
@@ -74,9 +76,10 @@ class Plan:
         return total
 
     def frozen_to_shard(self) -> list[Tensor]:
+        """Frozen vectors stay whole: they are small, and a forward pass may write them, as batch norm does."""
         parallel = self.options.parallel
         frozen = [param for param in parallel.model.parameters() if param.stop_gradient] if parallel else []
-        return [param for param in frozen if self._level(param) == 3 and tensors.count(param)]
+        return [param for param in frozen if self._level(param) == 3 and param.ndim > 1 and tensors.count(param)]
 
     def layout_of(self, params: list[Tensor], capacity: int, split: bool, level: int) -> Layout:
         sizes, parallel = [tensors.count(param) for param in params], self.options.parallel

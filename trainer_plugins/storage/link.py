@@ -14,7 +14,7 @@ Pairs = list[tuple[Tensor, Tensor]]  # target and source
 
 
 class Transfer:
-    """Copies under way. It keeps their tensors alive, and the event they wait for: on some devices, dropping that blocks."""
+    """Copies under way. It keeps their tensors alive, and the event they wait for: dropping that may block."""
 
     def __init__(self, event: Any, held: object, meter: Meter) -> None:
         self._event, self._held, self._meter = event, held, meter
