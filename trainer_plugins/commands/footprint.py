@@ -1,6 +1,7 @@
 """The bytes that one rank needs to train a model with AdamW in a mode, activations aside."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from trainer_plugins.commands.modes import Mode
@@ -57,7 +58,7 @@ class Job:
         if mode.ratio:
             longer = 0 if mode.disk else mode.ratio * self.shape.parameters / _PIPELINE_BUCKETS
             elements = min(elements, max(_PIPELINE_ELEMENTS, longer))
-        return elements
+        return elements if max(self.shape.sizes) >= elements else _fullest(self.shape.sizes, elements)
 
     def _device(self, mode: Mode) -> float:
         state = (1 - mode.ratio) * self.state * self._held(mode, 1)
@@ -76,7 +77,9 @@ class Job:
             if not mode.gradients:
                 return fresh
             # Gradients stay until their copies have ended, which for the last one is in the next backward pass.
-            return max(fresh, 2 * largest * self.accumulates) + (_GRADIENT_COPIES - 1) * self.shape.largest_in_layer
+            usual = self.shape.largest_in_layer
+            leaving = min(_GRADIENT_COPIES - 1, math.ceil(_GRADIENT_COPIES / math.ceil(usual / bucket)))
+            return max(fresh, 2 * largest * self.accumulates, largest + leaving * usual)
         reduced = bucket / self.ranks * (_GRADIENT_COPIES if mode.gradients else 1)
         if level == 3:  # one layer's weights, and its block of gradients
             return fresh + 2 * largest + reduced
@@ -84,7 +87,8 @@ class Job:
 
     def _in_step(self, mode: Mode) -> float:
         """The bytes of a tensor cast to fp32 for its norm, or of a bucket that is being reduced."""
-        bucket, shards = self._bucket(mode), self._shards(mode)
+        # State that stays on the device is not cut into the smaller buckets of the pipeline.
+        bucket, shards = self._bucket(mode if mode.ratio == 1 else replace(mode, ratio=0)), self._shards(mode)
         cast = 4 * min(max(self.shape.sizes), bucket / shards) if self.half and mode != Mode() else 0
         reduced = self.weight * bucket * (1 / shards + mode.gradients) if mode.level == 1 else 0
         return max(0 if mode.gradients else cast, reduced)
@@ -94,8 +98,19 @@ class Job:
         if not mode.ratio:
             return 0
         bucket, share = self._bucket(mode), self._bucket(mode) / self._shards(mode)
-        total = _UPDATE_WINDOWS * share * self.weight * (1 if mode.gradients else 2)
+        count = math.ceil(mode.ratio * self.shape.parameters / bucket)
+        total = min(_UPDATE_WINDOWS, count) * share * self.weight * (1 if mode.gradients else 2)
         if mode.gradients:
             total += self._held(mode, 2) * (4 if self.accumulates else self.weight)
             total += _GRADIENT_COPIES * bucket * self.weight * self.accumulates
-        return total + _DISK_WINDOWS * share * self.state * mode.disk
+        return total + min(_DISK_WINDOWS, count) * share * self.state * mode.disk
+
+
+def _fullest(sizes: list[int], capacity: float) -> int:
+    """The largest of the buckets that tensors fill in order, when none is split."""
+    filled = [0]
+    for size in sizes:
+        if filled[-1] + size > capacity:
+            filled.append(0)
+        filled[-1] += size
+    return max(filled)

@@ -28,6 +28,10 @@ def start(device: str | None) -> Ranks:
     return collectives.world()
 
 
+def trainer_name() -> str:
+    return trainers.Trainer.__module__.partition(".")[0]
+
+
 def describe(ranks: Ranks) -> dict[str, Any]:
     installed = {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
     device = devices.kind()
@@ -36,7 +40,7 @@ def describe(ranks: Ranks) -> dict[str, Any]:
     return {
         "versions": {"python": platform.python_version(), "paddle": paddle.__version__, **installed},
         "platform": platform.platform(),
-        "trainer": trainers.Trainer.__module__.partition(".")[0],
+        "trainer": trainer_name(),
         "device": device,
         "ranks": ranks.count,
     }

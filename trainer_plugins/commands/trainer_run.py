@@ -12,9 +12,9 @@ from paddle import nn
 
 import trainer_plugins
 from trainer_plugins import dtypes
-from trainer_plugins.commands.machine import Gauge
+from trainer_plugins.commands.machine import Gauge, trainer_name
 from trainer_plugins.commands.runs import Run, Unavailable
-from trainer_plugins.compat import collectives, devices, tensors, trainers
+from trainer_plugins.compat import collectives, devices, packages, tensors, trainers
 from trainer_plugins.compat.tensors import Tensor
 
 _WIDTH, _BLOCKS, _STEPS, _BATCH, _ACCUMULATION = 128, 6, 5, 4, 2
@@ -22,7 +22,6 @@ _BUCKET_MB = 0.125  # smaller than the largest weight and larger than the rest, 
 _SETTINGS = {
     "max_steps": _STEPS,
     "per_device_train_batch_size": _BATCH,
-    "gradient_accumulation_steps": _ACCUMULATION,
     "learning_rate": 1e-3,
     "weight_decay": 0.1,
     "max_grad_norm": 0.5,  # less than the gradient's norm
@@ -86,12 +85,15 @@ class Watch(trainers.TrainerCallback):
 
 def train(dtype: str, flags: Mapping[str, Any]) -> Run:
     """With no flags, the trainer and its arguments are the stock classes."""
-    classes: Any = trainer_plugins if flags else trainers
+    classes: Any = trainer_plugins if flags else packages.in_use()[0]
     watch = Watch()
     with tempfile.TemporaryDirectory(prefix="trainer_plugins-check-") as folder, paddle.utils.unique_name.guard():
         own = {"optimizer_bucket_mb": _BUCKET_MB, **flags} if flags else {}
         if "offload_dir" in own:
             own["offload_dir"] = str(Path(folder, own["offload_dir"]))
+        # paddleformers' stock trainer cannot accumulate on the CPU.
+        accumulates = (devices.kind(), trainer_name()) != ("cpu", "paddleformers")
+        own["gradient_accumulation_steps"] = _ACCUMULATION if accumulates else 1
         args = classes.TrainingArguments(folder, device=devices.kind(), **_SETTINGS, **_PRECISIONS[dtype], **own)
         model = _seeded(Network())
         trainer = classes.Trainer(model=model, args=args, train_dataset=Points(), callbacks=[watch])
