@@ -14,6 +14,7 @@ PADDLENLP_2 = [
     "huggingface_hub==0.25.2",
     "numpy<2",
     "pip",
+    "protobuf<7",  # for Paddle 2.6's fleet
     "pyarrow<22",
     "setuptools",
 ]

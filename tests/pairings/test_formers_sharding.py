@@ -12,7 +12,8 @@ pytestmark = [installed.long, pytest.mark.skipif("paddleformers" not in installe
 
 
 def trained(flags, folder):
-    trainer = train("paddleformers", folder, flags, split_param=False, gradient_accumulation_steps=2)
+    # Under its own sharding, paddleformers clips only with `amp_master_grad`, which the CPU cannot run.
+    trainer = train("paddleformers", folder, flags, split_param=False, max_grad_norm=0, gradient_accumulation_steps=2)
     return trainer.args.sharding_parallel_size, weights(trainer)
 
 

@@ -65,7 +65,7 @@ def site(request, tmp_path_factory):
 
 def test_it_trains(site, tmp_path):
     ended = run(sys.executable, "-c", SCRIPT, site, folder=tmp_path)
-    assert "[trainer_plugins]" in ended.stderr
+    assert "fused host update" in ended.stderr
 
 
 def test_it_ships_its_types(site):

@@ -1,4 +1,4 @@
-"""`--auto_dp` on two gloo ranks gives what each installed trainer gives on one, with twice the batch."""
+"""`--auto_dp` on two ranks gives what each installed trainer gives on one, with twice the batch."""
 
 from functools import partial
 
@@ -9,6 +9,7 @@ from tests.pairings.runs import assert_close, paddle, train, weights
 from tests.parallel.jobs import Job
 
 LEVELS = (0, 1, 2, 3)
+DEVICE = installed.DEVICES[-1]  # Paddle cannot load a flex checkpoint on several CPU ranks
 
 pytestmark = [installed.long, pytest.mark.parametrize("package", installed.TRAINERS)]
 
@@ -39,12 +40,12 @@ def scenarios(ranks, device):
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    return Job("tests.pairings.test_ranks", 2, "cpu", tmp_path_factory.mktemp("ranks"), timeout=200)
+    return Job("tests.pairings.test_ranks", 2, DEVICE, tmp_path_factory.mktemp("ranks"), timeout=200)
 
 
 @pytest.fixture(autouse=True)
-def cpu():
-    paddle.set_device("cpu")
+def device():
+    paddle.set_device(DEVICE)
 
 
 @pytest.mark.parametrize("level", LEVELS)
