@@ -86,3 +86,9 @@ def test_adapters_and_late_experts_resume(npu, tmp_path, model):
             assert_close(outcome(resumed), expected)
         else:  # in stock training too, a resumed expert is idle until its next gradient
             assert outcome(resumed).keys() == expected.keys()
+
+
+def test_adapters_do_not_resume_from_a_full_checkpoint(tmp_path):
+    train(tmp_path, max_steps=2, **SAVING)
+    with pytest.raises(ValueError, match="another model"):
+        train(tmp_path, tmp_path / "checkpoint-2", model=models.lora, offload_optimizer=True)

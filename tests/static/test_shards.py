@@ -42,6 +42,7 @@ def sharded(form, order, folder):
     assert model.rewritten(*ORDERS[order]).text() == once
     run = Run(model)
     losses = run.losses(range(2), rows)
+    folder.mkdir(exist_ok=True)  # in Paddle's save, the ranks would race to make it
     run.save(folder / str(rank))
     resumed = Run(Model(seed=5, **FORMS[form]).rewritten(*ORDERS[order])).load(folder / str(rank))
     return {"losses": losses + resumed.losses(range(2, 4), rows), "held": held(run)}

@@ -70,7 +70,8 @@ class Attachment:
         checks.check_wrappers(outer, options)
         plan = Plan(self.optimizer, options, self._forms)
         if self.step is None and not plan.on_mesh:
-            checks.check_saved_state(plan, slots.Tables(self.optimizer).contents())
+            tables = slots.Tables(self.optimizer)
+            checks.check_saved_state(plan, tables.contents(), resuming=tables.loaded)
         checks.check_room(plan, final=False)
         self._outer, self.options, self._announced, self._groups_to_skip = outer, options, False, 0
         self._install()
@@ -228,7 +229,7 @@ class Attachment:
         plan = self.step.plan if self.step else Plan(self.optimizer, self.options, self._forms)
         if plan.on_mesh:
             return original(state_dict)
-        checks.check_saved_state(plan, slots.entries(state_dict))
+        checks.check_saved_state(plan, slots.entries(state_dict), resuming=True)
         slots.Tables(self.optimizer).load(original, state_dict)
         if self.step is not None and self.step.released:
             self.step = None

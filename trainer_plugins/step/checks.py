@@ -43,7 +43,7 @@ def check_room(plan: Plan, final: bool) -> None:
         )
 
 
-def check_saved_state(plan: Plan, saved: Mapping[str, Any]) -> None:
+def check_saved_state(plan: Plan, saved: Mapping[str, Any], resuming: bool) -> None:
     """`saved` holds tensors by `Slot.key`."""
     for key, value in saved.items():
         slot = plan.slots.get(key)
@@ -53,6 +53,8 @@ def check_saved_state(plan: Plan, saved: Mapping[str, Any]) -> None:
                 raise ValueError(_OTHER_MODEL.format(f"nothing here has the state {key}"))
         elif tuple(value.shape) != slot.shape:
             raise ValueError(_OTHER_MODEL.format(f"{key} has shape {list(value.shape)}, not {list(slot.shape)}"))
+    if resuming and plan.keys and saved.keys() & plan.slots.keys() and not saved.keys() & plan.keys:
+        raise ValueError(_OTHER_MODEL.format("all of its state is for parameters that are frozen here"))
     for member in (member for lane in plan.lanes for member in lane.members):
         keys = [slot.key for slot in member.slots if slot.name != slots.MASTER]
         missing = [key for key in keys if key not in saved]
