@@ -82,8 +82,9 @@ class Job:
             return max(fresh, 2 * largest * self.accumulates, largest + leaving * usual)
         reduced = bucket / self.ranks * (_GRADIENT_COPIES if mode.gradients else 1)
         if level == 3:  # one layer's weights, and its block of gradients
-            return fresh + 2 * largest + reduced
-        return fresh + min(self.shape.parameters, max(largest, bucket) + 2 * bucket) + reduced  # unfinished blocks
+            return largest + max(fresh, 2 * largest) + reduced
+        unfinished = min(self.shape.parameters, max(largest, bucket) + 2 * bucket)  # blocks that await a gradient
+        return max(fresh, largest + unfinished) + reduced
 
     def _in_step(self, mode: Mode) -> float:
         """The bytes of a tensor cast to fp32 for its norm, or of a bucket that is being reduced."""
