@@ -95,7 +95,7 @@ def test_bad_input(capfd, argv, cause):
 
 
 def test_on_two_ranks_only_the_first_prints():
-    only = ["level 0", "level 2", "level 3", "flatten + offload", "shard"]
+    only = ["gradients + ratio", "level 2", "level 3", "flatten + offload", "shard"]
     argv = ["-m", "trainer_plugins", "check", "--device", "cpu", "--json", "--only", *only]
     first, second = emu.run_ranks(2, argv, 180, device="cpu")
     assert (first.returncode, second.returncode, second.stdout) == (0, 0, ""), first.stderr

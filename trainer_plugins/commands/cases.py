@@ -16,19 +16,23 @@ class Case:
     rewrites: tuple[str, ...] = ()  # functions of `trainer_plugins.static`, in place of flags
     needs_ranks: bool = False
 
+    def flags_on(self, ranks: int) -> dict[str, Any]:
+        # The trainer's own data parallelism cannot reduce gradients that have left the device.
+        return {"auto_dp": True, **self.flags} if ranks > 1 and "offload_gradients" in self.flags else self.flags
+
     def tolerance(self, ranks: int) -> float:
         # A static program rounds the same weights as its stock run, and all its arithmetic is fp32.
         own = _TOLERANCES["float32" if self.rewrites else self.dtype]
         return max(own, _TOLERANCE_ACROSS_RANKS) if ranks > 1 else own
 
 
-_OFFLOAD = {"offload_optimizer": True}
+_OFFLOAD: dict[str, Any] = {"offload_optimizer": True}
 _HOST = _OFFLOAD | {"offload_update": "host"}
 _DEVICE = _OFFLOAD | {"offload_update": "device"}
 _GRADIENTS = _OFFLOAD | {"offload_gradients": True}
 _DIRECTORY = _OFFLOAD | {"offload_dir": "state"}  # inside the run's temporary folder
 _RATIO = _OFFLOAD | {"offload_ratio": 0.5}
-_FLATTEN = {"flatten_param_grads": True}
+_FLATTEN: dict[str, Any] = {"flatten_param_grads": True}
 _MIX = _GRADIENTS | _DIRECTORY | _FLATTEN
 
 

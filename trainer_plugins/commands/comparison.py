@@ -63,7 +63,7 @@ def _judge(case: Case, stock: Run | str, ranks: Ranks) -> Row:
         if case.rewrites:
             run = static_run.train(case.dtype, case.rewrites, split_batch=case.needs_ranks)
         else:
-            run = trainer_run.train(case.dtype, case.flags)
+            run = trainer_run.train(case.dtype, case.flags_on(ranks.count))
     except Exception as error:
         print(f"{case.name}, on rank {ranks.rank}:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
         return Row(case.name, CRASHED, _brief(error))
@@ -84,7 +84,7 @@ def _judge(case: Case, stock: Run | str, ranks: Ranks) -> Row:
 
 def _brief(error: Exception) -> str:
     """Paddle puts a stack trace before its own messages."""
-    text = " ".join(str(error).rpartition("Error Message Summary:")[2].split()).lstrip("- ")
+    text = " ".join(str(error).rpartition("Error Message Summary:\n----------------------")[2].split())
     return f"{type(error).__name__}: {text[:160]}"
 
 
