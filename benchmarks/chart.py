@@ -25,13 +25,22 @@ def draw(results: Path, target: Path) -> None:
     figure = Figure(figsize=(11, 3.2), layout="constrained")
     memory, time = figure.subplots(1, 2, width_ratios=(2, 3))
 
-    peaks = {MODES[m["Mode"]]: m["small_llama_peak_bytes_per_parameter"] for m in capacity["measurements"] if m["Mode"] in MODES}
-    memory.bar_label(memory.barh(list(peaks), list(peaks.values()), 0.6, color=[OTHERS, OURS, OURS]), fmt="%.1f", padding=3)
+    peaks = {
+        MODES[m["Mode"]]: m["small_llama_peak_bytes_per_parameter"]
+        for m in capacity["measurements"]
+        if m["Mode"] in MODES
+    }
+    memory.bar_label(
+        memory.barh(list(peaks), list(peaks.values()), 0.6, color=[OTHERS, OURS, OURS]), fmt="%.1f", padding=3
+    )
     memory.set_title("Peak device bytes a parameter\n(bf16 O2, emulated accelerator)", fontsize=11)
 
     size = offload["measurements"][-1]["Parameters"]
     races = [m for m in offload["measurements"] if m["Parameters"] == size and m["Beside"] in RIVALS]
-    for side, shift, color, label in (("theirs", -0.2, OTHERS, "the other"), ("ours", 0.2, OURS, "--offload_optimizer")):
+    for side, shift, color, label in (
+        ("theirs", -0.2, OTHERS, "the other"),
+        ("ours", 0.2, OURS, "--offload_optimizer"),
+    ):
         values = [1000 * statistics.median(turn["seconds"] for turn in race[side]) for race in races]
         bars = time.barh([row + shift for row in range(len(races))], values, 0.38, color=color, label=label)
         time.bar_label(bars, fmt="%.0f", padding=3)

@@ -22,7 +22,13 @@ from tests.support import Calls, assert_close, llama, make_trainer, outcome, tra
 def everything(folder, **more):
     flags = {"offload_optimizer": True, "offload_gradients": True, "flatten_param_grads": True, "offload_ratio": 0.7}
     saving = {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1, "max_steps": 8}
-    return {"model": llama if more.get("unified_checkpoint") else Tagger, "offload_dir": str(folder / "state"), **flags, **saving, **more}
+    return {
+        "model": llama if more.get("unified_checkpoint") else Tagger,
+        "offload_dir": str(folder / "state"),
+        **flags,
+        **saving,
+        **more,
+    }
 
 
 def be_killed(folder):

@@ -52,8 +52,10 @@ class Flags:
         if self.auto_dp:
             auto_dp.refuse_other_parallelism(self)
         flatten, self.flatten_param_grads = self.flatten_param_grads, False  # stock refuses it off the NPU
+        to_static = getattr(self, "to_static", False)
+        self.to_static = to_static and not self.auto_dp  # and this on several ranks, for the sake of its own reduction
         super().__post_init__()  # type: ignore[misc]
-        self.flatten_param_grads = flatten
+        self.flatten_param_grads, self.to_static = flatten, to_static
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

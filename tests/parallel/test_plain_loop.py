@@ -106,6 +106,7 @@ class Awkward(nn.Layer):
         self.first, self.second = (self.create_parameter([4, 4]) for _ in range(2))
         self.norm, self.late = nn.BatchNorm1D(4), nn.Linear(4, 4)
         self.late.weight.stop_gradient = True
+        self.first.register_hook(lambda gradient: gradient * 0.5)
 
     def forward(self, x, both=True):
         hidden = self.late(self.norm(x)) @ self.first
