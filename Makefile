@@ -18,12 +18,18 @@ STOCK_LOG := build/example-capped-stock.log
 RANK_LOGS := build/example-ranks
 RANK_SECONDS := 300
 
-.PHONY: example example-capped example-ranks test test-pairings lint bench
+.PHONY: example example-lora example-classify example-capped example-ranks test test-pairings lint bench
 
 example: $(ENV)
 	$(BIN)/python $(EXAMPLE) --offload_optimizer $(ARGS)
 
-# The same script on an emulated accelerator that is too small for the stock optimizer.
+example-lora: $(ENV)
+	$(BIN)/python $(EXAMPLE) --lora --flatten_param_grads --python_docs answers --learning_rate 1e-3 $(ARGS)
+
+example-classify: $(ENV)
+	$(BIN)/python examples/classify_text.py --offload_optimizer $(ARGS)
+
+# The script of `make example` on an emulated accelerator that is too small for the stock optimizer.
 example-capped: $(ENV)
 	@mkdir -p build
 	@echo "== Without --offload_optimizer, $(CAP) must be too little. The output is in $(STOCK_LOG)."

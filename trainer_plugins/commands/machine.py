@@ -51,15 +51,9 @@ class Gauge:
 
     def __init__(self) -> None:
         gc.collect()  # an earlier run's tensors sit in reference cycles
-        self._start = _allocated()
+        self._start = devices.live_bytes()
         self.most: int | None = None
 
     def read(self) -> None:
         if devices.kind() != "cpu":
-            self.most = max(self.most or 0, _allocated() - self._start)
-
-
-def _allocated() -> int:
-    if devices.kind() == "cpu":
-        return 0
-    return paddle.base.core.device_memory_stat_current_value("Allocated", int(paddle.get_device().split(":")[1]))
+            self.most = max(self.most or 0, devices.live_bytes() - self._start)

@@ -1,7 +1,7 @@
 """The current device: its memory, pinned host memory, streams and events."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -64,11 +64,17 @@ def pinned(tensor: Tensor) -> Tensor:
     return result
 
 
+def live_bytes() -> int:
+    """What tensors take on the device."""
+    return _statistic(paddle.base.core.device_memory_stat_current_value)
+
+
 def peak_bytes() -> int:
-    """The most that tensors have taken on the device."""
-    if kind() == "cpu":
-        return 0
-    return paddle.base.core.device_memory_stat_peak_value("Allocated", int(paddle.get_device().split(":")[1]))
+    return _statistic(paddle.base.core.device_memory_stat_peak_value)
+
+
+def _statistic(read: Callable[[str, int], int]) -> int:
+    return 0 if kind() == "cpu" else read("Allocated", int(paddle.get_device().split(":")[1]))
 
 
 def new_stream() -> Any:
