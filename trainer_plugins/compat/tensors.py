@@ -13,6 +13,7 @@ from paddle.base import core, data_feeder
 from trainer_plugins import dtypes
 
 _Dense = getattr(core, "DenseTensor", None) or core.LoDTensor
+_PLACEHOLDER = core.eager.Tensor(value=np.zeros(1, np.float32), place=core.CPUPlace())
 
 
 @cache
@@ -34,7 +35,15 @@ def view(tensor: Tensor, start: int, length: int, shape: Sequence[int] | None = 
     part = flat._slice(start, start + length)
     if shape is not None:
         part._set_dims(list(shape))
-    return core.eager.Tensor(value=part, place=tensor.place)
+    return _wrap(part)
+
+
+def _wrap(dense: Any) -> Tensor:
+    """Not by the constructor, which leaks a list at each call."""
+    result = core.eager.Tensor.__new__(core.eager.Tensor)
+    _PLACEHOLDER._share_buffer_to(result)
+    result.get_tensor()._share_data_with(dense)
+    return result
 
 
 def on_host(tensor: Tensor) -> bool:
@@ -43,7 +52,9 @@ def on_host(tensor: Tensor) -> bool:
 
 def from_array(array: np.ndarray) -> Tensor:
     """A host tensor over the array's memory, which it keeps alive."""
-    return core.eager.Tensor(value=array, place=core.CPUPlace(), zero_copy=True)
+    dense = _Dense()
+    dense.set(array, core.CPUPlace(), True)
+    return _wrap(dense)
 
 
 def as_array(tensor: Tensor) -> np.ndarray:
