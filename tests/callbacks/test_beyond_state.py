@@ -50,7 +50,7 @@ def test_training_with_offloaded_gradients_is_stock(npu, tmp_path, name):
 
 
 @pytest.mark.parametrize("device", ["cpu", "npu"])
-@pytest.mark.parametrize("name", [name for name in EVERY if name != "adam custom clip"])
+@pytest.mark.parametrize("name", EVERY)
 def test_every_optimizer_and_disk_is_bit_for_bit_ram(tmp_path, name, device):
     paddle.set_device(device)
     loop = {"used": SOMETIMES, **FORMS.get(name, {})}
@@ -64,9 +64,30 @@ def test_every_optimizer_and_disk_is_bit_for_bit_ram(tmp_path, name, device):
     assert not list((tmp_path / "new" / "folder").iterdir())
 
 
-def test_a_custom_clip_cannot_see_offloaded_gradients():
-    with pytest.raises(ValueError, match=r"Mine has to see whole gradients.*--offload_gradients"):
-        loops.run(EVERY["adam custom clip"], [OffloadCallback(gradients=True)])
+@pytest.mark.parametrize("scale", [256.0, 2.0**36], ids=["steps", "overflows"])
+def test_a_custom_clip_sees_whole_unscaled_gradients_and_hides_no_overflow(npu, tmp_path, caplog, scale):
+    flags = {"fp16": True, "scale_loss": scale, "gradient_accumulation_steps": 2, "optimizer": models.custom_clipped}
+    with emu.lazy(2):
+        ours = train(tmp_path, **GRADIENTS, **flags)
+    assert_close(outcome(ours), outcome(train(tmp_path, **flags)), 1e-2 if scale == 256 else 0)
+    assert "RelativeClip may compute anything, so whole gradients are brought to the device" in caplog.text
+
+
+@pytest.mark.parametrize("release", [False, True])
+def test_look_ahead_moves_the_parameters_whose_gradients_were_taken(npu, release):
+    def run(callbacks):
+        params = loops.parameters([(5, 3), (400,), (7,)])
+        optimizer = paddle.incubate.LookAhead(paddle.optimizer.Adam(0.1, parameters=params), k=2)
+        loops.begin(optimizer, callbacks)
+        for callback in callbacks:
+            callback.on_step_begin(None, None, None, optimizer=optimizer)
+        for step, used in enumerate([{0, 1}, {0}, {0, 1}, {0, 1}]):
+            loops.backward(params, step, used)
+            optimizer.step()
+            optimizer.clear_grad(not release)
+        return {param.name: loops.array(param) for param in params}
+
+    assert_close(run([OffloadCallback(gradients=True)]), run([]))
 
 
 def test_gradients_come_down_during_the_backward_pass(npu):

@@ -50,3 +50,21 @@ def grouped_momentum(model, schedule):
     params = model.parameters()
     groups = [{"params": params[:4], "learning_rate": 30.0}, {"params": params[4:], "grad_clip": None}]
     return paddle.optimizer.Momentum(schedule, parameters=groups, grad_clip=nn.ClipGradByGlobalNorm(0.5))
+
+
+class RelativeClip(nn.ClipGradByValue):
+    """Bounds each gradient by its weights, and drops those of vectors."""
+
+    def _dygraph_clip(self, pairs):
+        bounds = [self.max * param.astype("float32").abs().mean() for param, _ in pairs]
+        return [
+            (param, paddle.nan_to_num(gradient.astype("float32")).clip(-bound, bound).astype(gradient.dtype))
+            for (param, gradient), bound in zip(pairs, bounds, strict=True)
+            if param.ndim > 1
+        ]
+
+
+def custom_clipped(model, schedule):
+    params = model.parameters()
+    groups = [{"params": params[:6], "grad_clip": RelativeClip(0.5)}, {"params": params[6:]}]
+    return paddle.optimizer.Momentum(schedule, parameters=groups, grad_clip=nn.ClipGradByGlobalNorm(0.5))

@@ -62,6 +62,7 @@ CASES = {
     ),
     "to_static": ({"model": models.Tagger, "to_static": True}, {"offload_optimizer": True}, 1e-4),
     "lamb": ({"optimizer": models.lamb}, {"offload_optimizer": True}, 1e-4),
+    "custom clip": ({"optimizer": models.custom_clipped}, {}, 1e-4),
     "lora": ({"model": models.lora}, {}, 1e-4),
     "master gradients": ({**BF16, "amp_master_grad": True}, {"offload_optimizer": True}, 3e-2),
     "overflow": ({"fp16": True, "scale_loss": 2.0**36, "max_steps": 3}, {}, 0),
@@ -148,6 +149,10 @@ def scenarios(ranks, device):
             )
             for level in range(3)
         }
+        found |= {
+            f"host gradients peak {level}": partial(measured, level, offload_optimizer=True, offload_gradients=True)
+            for level in range(3)
+        }
         found["saving 3"] = partial(measured, 3, **SAVING)
         found["checkpoint"] = partial(parallel_run, "plain", 3, **SAVING, **THREE_BY_TWO)
         found |= {name: lambda folder, name=name: refusal(folder, **REFUSALS[name]()) for name in REFUSALS}
@@ -218,6 +223,11 @@ def test_memory_and_traffic(job, level, limit):
             print(ranks, level, figures)
             assert formula <= figures["peak"] <= (limit if ranks == 2 else formula + 0.8)
             assert figures["sent"] == pytest.approx(one_all_reduce * (1.5 if level == 3 else 1), rel=0.02)
+
+
+@pytest.mark.parametrize("level", range(3))
+def test_offloaded_gradients_leave_the_device_on_several_ranks_too(job, level):
+    assert max(figures["peak"] for figures in job(2, "npu")[f"host gradients peak {level}"]) <= 2.6
 
 
 def test_saving_gathers_into_host_memory(job):

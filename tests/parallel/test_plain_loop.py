@@ -1,4 +1,4 @@
-"""`sharded_data_parallel` on four ranks, and distributed tensors."""
+"""`sharded_data_parallel` on four ranks."""
 
 from functools import partial
 
@@ -8,7 +8,6 @@ import pytest
 from paddle import nn
 from paddle.distributed.fleet import auto
 
-from tests.parallel.jobs import Job
 from tests.parallel.models import Experts
 from tests.parallel.test_auto_dp import assert_as_one_rank
 from tests.support import Tokens, assert_close, state
@@ -73,30 +72,6 @@ def refusal(config, folder, mesh=True):
     return str(error.value)
 
 
-def distributed_tensors(folder=None, partial_gradient=False):
-    """A weight that is split over mp. Without a folder, the same on one rank."""
-    paddle.seed(0)
-    model, batches = nn.Linear(4, 6), paddle.rand([3, 2, 5, 4])
-    if folder:
-        part, mesh = set_mesh(), auto.get_mesh()
-        model.weight = dist.shard_tensor(model.weight, mesh, [dist.Replicate(), dist.Shard(1)])
-        model.bias = dist.shard_tensor(model.bias, mesh, [dist.Replicate(), dist.Shard(0)])
-    optimizer = paddle.optimizer.Momentum(0.1, parameters=model.parameters(), grad_clip=nn.ClipGradByGlobalNorm(0.5))
-    if folder:
-        sharded_data_parallel(model, optimizer)
-    for batch in batches:
-        inputs = batch.reshape([10, 4])
-        if folder:
-            inputs = (
-                dist.shard_tensor(inputs, mesh, [dist.Shard(0), dist.Replicate()]) if partial_gradient else batch[part]
-            )
-        (model(inputs).square().sum() / inputs.shape[0]).backward()
-        optimizer.step()
-        optimizer.clear_grad()
-    assert not folder or model.weight.placements == [dist.Replicate(), dist.Shard(1)]
-    return {"weight": model.weight.numpy(), "bias": model.bias.numpy()}
-
-
 class Awkward(nn.Layer):
     """Has batch norm, a parameter that only some passes use, and a loop of passes that differs between ranks."""
 
@@ -154,15 +129,13 @@ def scenarios(ranks, device):
         **{name: partial(with_config, config) for name, config in CONFIGS.items()},
         **{f"awkward {level}": partial(awkward, level) for level in (0, 2, 3)},
         "different order": different_order,
-        "replicate": distributed_tensors,
-        "partial": partial(distributed_tensors, partial_gradient=True),
         "no optimizer": without_an_optimizer,
     }
 
 
 @pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    return Job("tests.parallel.test_plain_loop", 4, "cpu", tmp_path_factory.mktemp("ranks"))
+def job(plain_loop_job):
+    return plain_loop_job("cpu")
 
 
 @pytest.mark.parametrize("name", [*CONFIGS, "no optimizer"])
@@ -181,16 +154,10 @@ def test_parameters_in_a_different_order_are_refused(job):
     assert all(job["different order"])
 
 
-def test_with_a_loss_scaler(npu, tmp_path):
-    job = Job("tests.parallel.test_plain_loop", 2, "npu", tmp_path)
+def test_with_a_loss_scaler(npu, plain_loop_job):
+    job = plain_loop_job("npu")
     for level in "0123":
         assert_as_one_rank(job[level], loop([0, 1]))
-
-
-@pytest.mark.parametrize("name", ["replicate", "partial"])
-def test_distributed_tensors(job, name):
-    for result in job[name]:
-        assert_close(result, distributed_tensors(), 1e-4)
 
 
 @pytest.mark.parametrize("cause", ["no global mesh", *REFUSALS])

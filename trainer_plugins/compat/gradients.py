@@ -10,7 +10,7 @@ from paddle import _C_ops
 from paddle.base import core
 from paddle.nn import clip
 
-from trainer_plugins.compat.tensors import Tensor, dtype_name
+from trainer_plugins.compat.tensors import Tensor, dtype_name, has_memory
 
 
 def has_main_grad(param: Tensor) -> bool:
@@ -30,7 +30,11 @@ def read(params: Sequence[Tensor], main: bool) -> list[Tensor | None]:
 
 
 def of(param: Tensor) -> Tensor | None:
-    return param.main_grad if has_main_grad(param) else param._grad_ivar()
+    gradient = param.main_grad if has_main_grad(param) else param._grad_ivar()
+    if gradient is None or not gradient.is_dist() or has_memory(gradient):
+        return gradient
+    # Paddle keeps one that it has released, and gives one without values to the ranks outside its mesh.
+    return None if paddle.distributed.get_rank() in gradient.process_mesh.process_ids else gradient
 
 
 def bind(param: Tensor, gradient: Tensor) -> None:

@@ -38,6 +38,11 @@ def merges_groups(optimizer: Any) -> bool:
     return any(type(wrapper).__name__ == "MixPrecisionOptimizer" for wrapper in chain(optimizer))
 
 
+def is_look_ahead(wrapper: Any) -> bool:
+    """After the inner step, it moves the parameters that it finds a gradient on, and never reads that gradient."""
+    return isinstance(wrapper, paddle.incubate.LookAhead)
+
+
 def groups(optimizer: Optimizer, merged: bool) -> list[Group]:
     """The groups as the stock step sees them."""
     entries = optimizer._param_groups

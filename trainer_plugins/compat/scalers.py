@@ -9,7 +9,7 @@ from paddle import _C_ops
 from paddle.amp.grad_scaler import OptimizerState
 
 from trainer_plugins.compat import callers, optimizers
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.tensors import Tensor, local
 
 UNSCALE = "_unscale"
 
@@ -24,7 +24,7 @@ def is_due(scaler: Any, optimizer: Any) -> bool:
 
 
 def scale_of(scaler: Any) -> Tensor:
-    return scaler._scale
+    return local(scaler._scale)  # a distributed loss has converted it
 
 
 def record_unscaled(scaler: Any, optimizer: Any, flags: Sequence[Tensor]) -> None:

@@ -11,8 +11,9 @@ from typing import Any
 
 import paddle
 
+from trainer_plugins.compat import meshes
 from trainer_plugins.compat.optimizers import Group, Optimizer, current_block, replaced
-from trainer_plugins.compat.tensors import Tensor, count, dtype_name
+from trainer_plugins.compat.tensors import Tensor, dtype_name, local, own_shape
 
 MASTER = "master_weight"
 NOT_TENSORS = ("master_weights", "LR_Scheduler")
@@ -27,6 +28,7 @@ class Slot:
     owner: str  # its name in that table: the parameter's, or the master weight's
     key: str  # the tensor's own name, and its key in a state dict
     shape: tuple[int, ...]
+    own_shape: tuple[int, ...]  # of this rank's part, where a mesh splits the parameter
     dtype: str
     fill: float
     width: int  # values for each element of the parameter; 0 for a small tensor, such as a step count
@@ -36,10 +38,11 @@ class Slot:
 def declared(optimizer: Optimizer, group: Group, param: Tensor) -> list[Slot]:
     """What the optimizer would create for `param`. Nothing is allocated, and the optimizer is left as it was."""
     found: list[Slot] = []
+    whole, own = tuple(param.shape), tuple(own_shape(param))
 
     def master(_: Tensor) -> Any:
         key = f"{param.name}_fp32_master_0"
-        found.append(Slot(MASTER, MASTER, param.name, key, tuple(param.shape), "float32", 0.0, 1))
+        found.append(Slot(MASTER, MASTER, param.name, key, whole, own, "float32", 0.0, 1))
         return SimpleNamespace(name=key, dtype=paddle.float32, shape=param.shape)
 
     def accumulator(
@@ -53,10 +56,11 @@ def declared(optimizer: Optimizer, group: Group, param: Tensor) -> list[Slot]:
     ) -> None:
         table = name if optimizer._name is None else f"{optimizer._name}_{name}"
         dims = tuple(param.shape if shape is None else shape)
-        width, rest = divmod(math.prod(dims), count(param))
+        width, rest = divmod(math.prod(dims), math.prod(whole))
         width = 0 if rest or (shape is not None and dims == (1,)) else width
         key, dtype = f"{param.name}_{table}_0", dtype_name(dtype or param.dtype)
-        found.append(Slot(name, table, param.name, key, dims, dtype, float(fill_value), width, device == "cpu"))
+        part = own if width and dims == whole else dims
+        found.append(Slot(name, table, param.name, key, dims, part, dtype, float(fill_value), width, device == "cpu"))
 
     # Entering a group overwrites the optimizer's options, so this runs on a copy.
     probe = object.__new__(type(optimizer))
@@ -102,7 +106,7 @@ class Tables:
     def move(self, mover: Callable[[Tensor], Tensor], keys: set[str]) -> None:
         for key, table, name in list(self._places()):
             if key in keys and isinstance(table[name], Tensor):
-                moved = mover(table[name])
+                moved = meshes.like(table[name], mover(local(table[name])))
                 moved.name, table[name] = table[name].name, moved
 
     def load(self, set_state_dict: Callable[..., None], state_dict: dict[str, Any]) -> None:
@@ -115,6 +119,7 @@ class Tables:
         getattr(optimizer, _created_name(optimizer)).clear()
 
     def enter(self, param: Tensor, state: Sequence[tuple[Slot, Tensor]]) -> None:
+        state = [(slot, view if slot.own_shape == slot.shape else meshes.like(param, view)) for slot, view in state]
         _fill(self._optimizer._accumulators, self._optimizer._master_weights, state)
         getattr(self._optimizer, _created_name(self._optimizer)).add(param.name)
 

@@ -1,4 +1,4 @@
-"""Views of tensors, and tensors over NumPy memory. Nothing here launches a kernel."""
+"""Views of tensors, and tensors over NumPy memory. Of a distributed tensor, all this sees this rank's part."""
 
 import ctypes
 import math
@@ -22,16 +22,43 @@ def dtype_name(dtype: Any) -> str:
     return "bfloat16" if name == "uint16" else name
 
 
+def local(tensor: Tensor) -> Tensor:
+    """This rank's values, with no copy."""
+    return tensor._local_value() if tensor.is_dist() else tensor
+
+
+def placed(values: Tensor, mesh: Any, placements: Sequence[Any]) -> Tensor:
+    """The distributed tensor of which this rank has `values`, with no copy."""
+    return core.dtensor_from_local(values, mesh, placements)
+
+
+def parts_of(tensor: Tensor) -> list[int]:
+    """Into how many parts its mesh cuts each dimension of a distributed tensor."""
+    parts = [1] * tensor.ndim
+    for size, placement in zip(tensor.process_mesh.shape, tensor.placements, strict=True):
+        if placement.is_shard():
+            parts[placement.get_dim()] *= size
+    return parts
+
+
+def own_shape(tensor: Tensor) -> Sequence[int]:
+    if not tensor.is_dist():
+        return tensor.shape
+    if has_memory(tensor):
+        return tensor._local_shape
+    return [size // parts for size, parts in zip(tensor.shape, parts_of(tensor), strict=True)]
+
+
 def count(tensor: Tensor) -> int:
     """The number of elements. `Tensor.size` takes fifty times as long."""
-    return math.prod(tensor.shape)
+    return math.prod(own_shape(tensor))
 
 
 def view(tensor: Tensor, start: int, length: int, shape: Sequence[int] | None = None) -> Tensor:
     """Elements of a contiguous tensor, on any place. `Tensor._slice` would copy a host tensor to the device."""
-    flat = _Dense()
+    flat, tensor = _Dense(), local(tensor)
     flat._share_data_with(tensor.get_tensor())
-    flat._set_dims([count(tensor)])
+    flat._set_dims([math.prod(tensor.shape)])
     part = flat._slice(start, start + length)
     if shape is not None:
         part._set_dims(list(shape))
@@ -69,6 +96,7 @@ def as_array(tensor: Tensor) -> np.ndarray:
 
 def copy(target: Tensor, source: Tensor, limit: int, blocking: bool = True) -> None:
     """Copies between contiguous tensors of one type and size, at most `limit` bytes at a time."""
+    target, source = local(target), local(source)
     total, step = count(source), max(1, limit // source.element_size())
     if total != count(target):  # Paddle would write past the end of a view
         raise ValueError(f"Cannot copy {total} elements into {count(target)}.")
@@ -81,14 +109,21 @@ def copy(target: Tensor, source: Tensor, limit: int, blocking: bool = True) -> N
 
 def replace_memory(tensor: Tensor, source: Tensor) -> None:
     """Makes `tensor` use the memory of a contiguous `source`, keeping its identity, shape and attributes."""
-    reshaped = view(source, 0, count(tensor), tensor.shape)
+    reshaped = view(source, 0, count(tensor), own_shape(tensor))
+    if tensor.is_dist():
+        reshaped = placed(reshaped, tensor.process_mesh, tensor.placements)
     tensor.get_tensor()._share_data_with(reshaped.get_tensor())
+
+
+def contiguous(tensor: Tensor) -> Tensor:
+    """The values, outside any gradient graph. They are copied only if they have to be."""
+    return local(tensor).detach().contiguous()
 
 
 def make_contiguous(values: Iterable[Tensor]) -> None:
     for tensor in values:
         if not tensor.is_contiguous():
-            replace_memory(tensor, tensor.detach().contiguous())
+            replace_memory(tensor, contiguous(tensor))
 
 
 def has_memory(tensor: Tensor) -> bool:

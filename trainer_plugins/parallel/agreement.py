@@ -46,7 +46,6 @@ def check_same_model(ranks: Ranks, model: Layer) -> None:
 
 def take_first_weights(ranks: Ranks, axis: str, model: Layer) -> None:
     for value in {id(value): value for value in model.state_dict().values()}.values():
-        if tensors.count(value) and (not value.is_dist() or meshes.placement_on(value, axis) == "replicate"):
-            own = meshes.local(value)
-            tensors.make_contiguous([own])
-            ranks.broadcast(tensors.flat(own))
+        if tensors.has_memory(value) and tensors.count(value) and meshes.placement_on(value, axis) == "replicate":
+            tensors.make_contiguous([value])
+            ranks.broadcast(tensors.flat(value))

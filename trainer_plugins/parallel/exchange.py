@@ -1,11 +1,12 @@
 """The stages of the step that talk to other ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 import numpy as np
 
 from trainer_plugins.compat import gradients, tensors
+from trainer_plugins.compat.collectives import Ranks
 from trainer_plugins.compat.slots import Slot
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.parallel.gathering import Gatherer
@@ -20,9 +21,12 @@ WholeState = list[tuple[Tensor, list[tuple[Slot, Tensor]]]]  # for each paramete
 
 
 class Exchange:
-    """With one rank there is nothing to exchange."""
+    """Without data parallelism there are only norms to add up, along the axes of a mesh that split parameters."""
 
     sharded = False
+
+    def __init__(self, splits: Mapping[str, Ranks]) -> None:
+        self._splits = splits
 
     def end_backward(self) -> None:
         """Precedes the collection of gradients."""
@@ -33,9 +37,11 @@ class Exchange:
 
     def counts(self, lane: Lane) -> bool:
         """Whether this rank adds the lane's norms to the totals."""
-        return True
+        return all(axis in lane.split_axes or ranks.rank == 0 for axis, ranks in self._splits.items())
 
     def total(self, sums: np.ndarray) -> np.ndarray:
+        for ranks in self._splits.values():
+            sums = ranks.total(sums)
         return sums
 
     def publish(self, updated: Sequence[np.ndarray]) -> None:
@@ -46,14 +52,17 @@ class Exchange:
 
 
 class RankExchange(Exchange):
-    def __init__(self, lanes: Sequence[Lane], schedule: Schedule, gatherer: Gatherer | None, link: Link) -> None:
-        self.schedule, self.gatherer, self._lanes, self._ranks, self._link = (
-            schedule,
-            gatherer,
-            lanes,
-            schedule.ranks,
-            link,
-        )
+    def __init__(
+        self,
+        lanes: Sequence[Lane],
+        schedule: Schedule,
+        gatherer: Gatherer | None,
+        link: Link,
+        splits: Mapping[str, Ranks],
+    ) -> None:
+        super().__init__(splits)
+        self.schedule, self.gatherer = schedule, gatherer
+        self._lanes, self._ranks, self._link = lanes, schedule.ranks, link
         self.sharded = gatherer is not None or any(lane.layout.ranks > 1 for lane in lanes)
         self._ask_for_state = schedule.add(self._gather_state)
         self._whole_state: WholeState = []
@@ -78,10 +87,10 @@ class RankExchange(Exchange):
         return anywhere
 
     def counts(self, lane: Lane) -> bool:
-        return lane.layout.ranks > 1 or self._ranks.rank == 0
+        return super().counts(lane) and (lane.layout.ranks > 1 or self._ranks.rank == 0)
 
     def total(self, sums: np.ndarray) -> np.ndarray:
-        return self._ranks.total(sums)
+        return super().total(self._ranks.total(sums))
 
     def publish(self, updated: Sequence[np.ndarray]) -> None:
         for lane, active in zip(self._lanes, updated, strict=True):
@@ -126,6 +135,6 @@ class RankExchange(Exchange):
                 for param in np.flatnonzero(lane.state.exists) if whole is not None else ():
                     place, (slot,) = lane.layout.places[param], (s for s in lane.state.slots[param] if s.name == name)
                     view = tensors.view(
-                        whole, (starts[place.block] + place.start) * width, place.length * width, slot.shape
+                        whole, (starts[place.block] + place.start) * width, place.length * width, slot.own_shape
                     )
                     self._whole_state.append((lane.settings.params[param], [(slot, view)]))

@@ -20,15 +20,12 @@ class ShardedGradients(TakenGradients):
     def __init__(
         self, params: Sequence[Tensor], form: str, layout: Layout, sums: Sums, link: Link, schedule: Schedule
     ) -> None:
-        super().__init__(params, form, layout, sums, link)
+        super().__init__(params, form, layout, sums, link, early=True)
         self._schedule = schedule
         self._reduce = [schedule.add(partial(self._serve, block)) for block in range(len(layout.blocks))]
         self._waiting: dict[int, Tensor] = {}
         self._arrived = np.zeros(len(params), bool)
         self._in_pass = False
-        # Even a silenced `DataParallel` holds on to any gradient that reaches its parameter, so take it earlier.
-        self._hooks = gradients.before_accumulation(params, self._intercept)
-        self._intercepted: set[int] = set()
         self.on_complete: Callable[[int], None] | None = None  # at level 3, it drops the block's weights
 
     def flush(self) -> None:
@@ -42,24 +39,8 @@ class ShardedGradients(TakenGradients):
         self._waiting.clear()
         self._arrived[:] = False
 
-    def release(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-        super().release()
-
-    def _intercept(self, index: int, gradient: Tensor | None) -> None:
-        if gradient is not None and not self.main:
-            super()._arrive(index)  # one that was assigned by hand
-            self._take(index, gradient)
-            gradients.discard(gradient)
-            self._intercepted.add(index)
-
     def _arrive(self, index: int) -> None:
-        if index in self._intercepted:
-            self._intercepted.remove(index)
-            gradients.clear(self.params[index], set_to_zero=False)
-        else:
-            super()._arrive(index)
+        super()._arrive(index)
         if not self._in_pass:
             self._in_pass = True
             gradients.after_backward(self._end_pass)

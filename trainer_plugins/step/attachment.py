@@ -9,13 +9,13 @@ from typing import Any
 
 import paddle
 
-from trainer_plugins.compat import gradients, layers, optimizers, scalers, slots
+from trainer_plugins.compat import layers, optimizers, scalers, slots
 from trainer_plugins.log import logger
 from trainer_plugins.parallel import agreement
 from trainer_plugins.parallel.exchange import RankExchange
-from trainer_plugins.parallel.mesh_step import mesh_step
 from trainer_plugins.patches import Patches
 from trainer_plugins.step import checks, report
+from trainer_plugins.step.methods import Methods
 from trainer_plugins.step.options import Options
 from trainer_plugins.step.plan import Plan
 from trainer_plugins.step.step import Step
@@ -57,12 +57,11 @@ class Attachment:
         self.optimizer, self.options = optimizer, Options()
         self.step: Step | None = None
         self.until_the_end = Patches()  # of the trainer's objects, undone when training ends
-        self._outer: Any = optimizer  # what the trainer calls: the optimizer, or a wrapper around it
-        self._patches = Patches()
+        self.outer: Any = optimizer  # what the trainer calls: the optimizer, or a wrapper around it
+        self._methods = Methods(self)
         self._forms: dict[str, str] = {}
         self._idle: set[str] = set()  # parameters that in stock training would now have a gradient of zeros
-        self._groups_to_skip = 0
-        self._announced = self._unscaled = False
+        self._announced = False
 
     def configure(self, outer: Any, changes: dict[str, Any]) -> None:
         options = replace(self.options, merged_groups=optimizers.merges_groups(outer), **changes)
@@ -73,12 +72,14 @@ class Attachment:
             tables = slots.Tables(self.optimizer)
             checks.check_saved_state(plan, tables.contents(), resuming=tables.loaded)
         checks.check_room(plan, final=False)
-        self._outer, self.options, self._announced, self._groups_to_skip = outer, options, False, 0
-        self._install()
+        self.outer, self.options, self._announced = outer, options, False
+        vars(self.optimizer)[_NAME] = self
+        _attachments.add(self)
+        self._methods.install()
 
     def prepare(self) -> Step:
         """The step for the current options, built if need be."""
-        checks.check_no_stock_plugin(self._outer)
+        checks.check_no_stock_plugin(self.outer)
         step = self.step
         if step is None or step.released or step.plan.options != self.options or step.plan.is_outdated():
             if step and not step.released and step.plan.options == self.options:
@@ -92,11 +93,11 @@ class Attachment:
 
     def use_model(self, model: Any) -> None:
         self._forms |= {param.name: SPARSE for param in layers.sparse_parameters(model) if not param.stop_gradient}
-        self.until_the_end.wrap(model, "clear_gradients", self._clear_model_gradients)
+        self.until_the_end.wrap(model, "clear_gradients", self._methods.clear_model_gradients)
 
     def use_scaler(self, scaler: Any) -> None:
         if self.options.owns_gradients and scalers.is_plain(scaler) and not self.prepare().plan.on_mesh:
-            self.until_the_end.wrap(scaler, scalers.UNSCALE, partial(self._unscale, scaler))
+            self.until_the_end.wrap(scaler, scalers.UNSCALE, partial(self._methods.unscale, scaler))
 
     @contextmanager
     def saving(self, writes: bool, state: bool) -> Iterator[None]:
@@ -113,7 +114,7 @@ class Attachment:
     def release_model(self) -> None:
         """Makes the model a plain model, until the next step."""
         if self.step is not None and not self.step.released and self.step.plan.options.owns_gradients:
-            self._idle = {name for lane in self.step.lanes for name in lane.gradients.held_names()}
+            self._idle = {param.name for lane in self.step.lanes for param in lane.gradients.held_parameters()}
             self.step.release()
 
     def finish(self) -> None:
@@ -129,7 +130,7 @@ class Attachment:
     def detach(self) -> None:
         self.options = Options()
         self.until_the_end.undo()
-        self._patches.undo()
+        self._methods.undo()
         delattr(self.optimizer, _NAME)
 
     def _rebuild(self) -> Step:
@@ -153,24 +154,8 @@ class Attachment:
         checks.check_room(plan, final=True)
         return plan
 
-    def _install(self) -> None:
-        optimizer = self.optimizer
-        vars(optimizer)[_NAME] = self
-        _attachments.add(self)
-        # A `step` that a subclass or other code has put there stays, and reaches ours through APPLY.
-        if "step" not in vars(optimizer) and type(optimizer).step.__module__.startswith("paddle.optimizer."):
-            self._patches.wrap(optimizer, "step", lambda _: self._with_step(self._run))
-        self._patches.wrap(optimizer, optimizers.APPLY, self._apply)
-        for link in optimizers.chain(self._outer):
-            if hasattr(type(link), "clear_grad"):
-                self._patches.wrap(link, "clear_grad", self._clear_grad)
-        self._patches.wrap(optimizer, "clear_gradients", self._clear_grad)
-        self._patches.wrap(optimizer, "state_dict", self._state_dict)
-        for name in ("set_state_dict", "load_state_dict"):
-            if hasattr(optimizer, name):
-                self._patches.wrap(optimizer, name, self._set_state_dict)
-
-    def _with_step(self, action: Callable[[Step], Any]) -> Any:
+    def with_step(self, action: Callable[[Step], Any]) -> Any:
+        """Runs `action`, and again on a new layout if the gradients do not fit this one."""
         while True:
             try:
                 with paddle.no_grad():
@@ -179,59 +164,8 @@ class Attachment:
                 self._forms |= surprise.forms
             self._rebuild()
 
-    def _run(self, step: Step) -> None:
-        if step.plan.on_mesh and self.options.parallel:
-            return mesh_step(self.optimizer, step.plan.groups, self.options.parallel)
-        unscaled, self._unscaled = self._unscaled, False
-        # In a plain loop nobody has told us of the scaler, and it cannot have seen the gradients that we took.
-        if not unscaled and any(lane.gradients.taken for lane in step.lanes) and (scaler := scalers.calling()):
-            scalers.add_overflow(self.optimizer, step.unscale(scalers.scale_of(scaler), only_taken=True))
-        step()
+    def current_plan(self) -> Plan:
+        return self.step.plan if self.step else Plan(self.optimizer, self.options, self._forms)
 
-    def _unscale(self, scaler: Any, original: Callable[..., None], optimizer: Any) -> None:
-        if attachment_of(optimizer) is not self or not scalers.is_due(scaler, optimizer):
-            return original(optimizer)
-        scalers.record_unscaled(scaler, optimizer, self._with_step(lambda step: step.unscale(scalers.scale_of(scaler))))
-        self._unscaled = True
-
-    def _clear_grad(self, original: Callable[..., None], set_to_zero: bool = True) -> None:
-        if not set_to_zero:
-            self._idle = set()
-        if self.step is None or self.step.released or not self.step.plan.options.owns_gradients:
-            return original(set_to_zero)
-        self.step.clear_gradients(set_to_zero)
-        for param in optimizers.parameters(self._outer):
-            if id(param) not in self.step.plan.member_ids:
-                gradients.clear(param, set_to_zero)
-
-    def _clear_model_gradients(self, original: Callable[..., None], set_to_zero: bool = True) -> None:
-        original(set_to_zero)
-        for lane in self.step.lanes if self.step and not self.step.released else ():
-            if lane.gradients.taken:
-                lane.gradients.clear(set_to_zero)
-
-    def _apply(self, _: Any, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0) -> None:
-        """A stock `step` calls this once for each group. The first call updates them all."""
-        if self._groups_to_skip:
-            self._groups_to_skip -= 1
-            return
-        self._with_step(self._run)
-        if isinstance(params_grads, dict):
-            self._groups_to_skip = len(optimizers.group_sizes(self.optimizer)) - 1
-
-    def _state_dict(self, original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        if self.step is None:
-            return original()
-        with self.step.showing_state():
-            return {key: dict(value) if key == "master_weights" else value for key, value in original().items()}
-
-    def _set_state_dict(self, original: Callable[..., None], state_dict: dict[str, Any]) -> None:
-        plan = self.step.plan if self.step else Plan(self.optimizer, self.options, self._forms)
-        if plan.on_mesh:
-            return original(state_dict)
-        checks.check_saved_state(plan, slots.entries(state_dict), resuming=True)
-        slots.Tables(self.optimizer).load(original, state_dict)
-        if self.step is not None and self.step.released:
-            self.step = None
-        if self.step is not None:
-            self.step.load_state()
+    def forget_idle(self) -> None:
+        self._idle = set()

@@ -72,11 +72,8 @@ def check_no_stock_plugin(optimizer: Any) -> None:
 
 def check_wrappers(optimizer: Any, options: Options) -> None:
     for wrapper in optimizers.chain(optimizer):
-        if options.takes_gradients and type(wrapper).__name__ == "LookAhead":
-            raise ValueError(
-                "LookAhead needs each gradient on its parameter. Train without --offload_gradients, and at a sharding "
-                "level of 0 or 1."
-            )
+        if optimizers.is_look_ahead(wrapper) and options.parallel and options.parallel.level == 3:
+            raise ValueError("LookAhead works on whole weights. Train at a sharding level of 2 or less.")
 
 
 def check_none_taken(lanes: Sequence[Lane]) -> None:

@@ -27,6 +27,7 @@ class Traits(NamedTuple):
     slots: tuple[tuple[str, str, int], ...]
     offloaded: bool
     level: int  # of sharding
+    split_axes: tuple[str, ...]
 
 
 @dataclass(eq=False)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from functools import partial
 
 from trainer_plugins.buckets import Layout
-from trainer_plugins.compat import gradients, tensors
+from trainer_plugins.compat import collectives, gradients, tensors
 from trainer_plugins.parallel.exchange import Exchange, RankExchange
 from trainer_plugins.parallel.gathering import Gatherer
 from trainer_plugins.parallel.schedule import Schedule
@@ -39,12 +39,13 @@ class Lanes:
         self._schedule = Schedule(parallel.ranks) if parallel else None
         self._weights: list[Weights] = []
         self._gradients: list[Gradients] = []
-        self.exchange = Exchange()
+        splits = {axis: collectives.along(mesh, axis) for axis, mesh in plan.splits.items()}
+        self.exchange = Exchange(splits)
         try:
             self.lanes = [self._lane(planned) for planned in plan.lanes]
             self.updates = [self._update(*pair) for pair in zip(plan.lanes, self.lanes, strict=True)]
             if self._schedule:
-                self.exchange = RankExchange(self.lanes, self._schedule, self._gatherer(self._schedule), link)
+                self.exchange = RankExchange(self.lanes, self._schedule, self._gatherer(self._schedule), link, splits)
         except BaseException:
             self.release()
             raise
@@ -61,13 +62,16 @@ class Lanes:
         slots = [member.slots for member in plan.members]
         self._weights.append(self._weights_of(plan))
         self._gradients.append(self._gradients_of(plan))
+        if parallel := self._plan.options.parallel:
+            self._gradients[-1].axis = parallel.axis
         large = [slot for slot in slots[0] if slot.width]
         if large and (directory := self._plan.directory_of(plan)):
             store: Store = DiskStore(plan.layout, large, self._link, directory)
         else:
             store = MemoryStore(plan.layout, large, self._link, plan.traits.offloaded)
         state = State(plan.layout, slots, list(plan.rule.powers), store, self._link)
-        return Lane(plan.layout, plan.rule, plan.settings, state, self._weights[-1], self._gradients[-1])
+        weights, grads = self._weights[-1], self._gradients[-1]
+        return Lane(plan.layout, plan.rule, plan.settings, state, weights, grads, plan.traits.split_axes)
 
     def _is_flat(self, plan: LanePlan) -> bool:
         return (self._plan.options.flatten or self._schedule is not None) and plan.traits.gradient != SPARSE
@@ -80,16 +84,20 @@ class Lanes:
 
     def _gradients_of(self, plan: LanePlan) -> Gradients:
         params, form, layout, link = plan.settings.params, plan.traits.gradient, plan.layout, self._link
-        sum_dtype = plan.traits.host_sum
+        sum_dtype, takes = plan.traits.host_sum, self._plan.options.takes_gradients
+        early = takes and self._schedule is not None
         if self._schedule and plan.traits.level >= 2:
             sums = HostSums(layout, sum_dtype, False, link) if sum_dtype else Sums(layout, form, False, link)
             return ShardedGradients(params, form, layout, sums, link, self._schedule)
         if sum_dtype:
-            return TakenGradients(params, form, layout, HostSums(layout, sum_dtype, True, link), link)
-        if self._is_flat(plan) and form != gradients.expected_dtype(params[0]):
-            # `decorate(master_grad=True)` widens gradients after the backward pass, which cannot add into such a view.
-            return TakenGradients(params, form, layout, Sums(layout, form, True, link), link)
-        return FlatGradients(params, form, layout, link) if self._is_flat(plan) else Gradients(params, form, link)
+            return TakenGradients(params, form, layout, HostSums(layout, sum_dtype, True, link), link, early)
+        if not self._is_flat(plan):
+            return Gradients(params, form, link)
+        # The backward pass cannot add into a flat view a gradient that is distributed, or that `master_grad` widens
+        # afterwards. Flat views meet those with a new layout, which would lose what other lanes have taken by then.
+        if self._plan.distributed or form != gradients.expected_dtype(params[0]) or takes:
+            return TakenGradients(params, form, layout, Sums(layout, form, True, link), link, early)
+        return FlatGradients(params, form, layout, link)
 
     def _update(self, plan: LanePlan, lane: Lane) -> HostUpdate | DeviceUpdate:
         if plan.on_host:

@@ -47,6 +47,10 @@ class Options:
         """Whether gradients leave their parameters during the backward pass."""
         return bool((self.offload and self.offload.gradients) or (self.parallel and self.parallel.level >= 2))
 
+    @property
+    def only_averages(self) -> bool:
+        return self.parallel is not None and not (self.parallel.level or self.offload or self.flatten)
+
     def after_training(self) -> "Options":
         """The model is a plain model again, and offloaded state stays where it is."""
         return replace(

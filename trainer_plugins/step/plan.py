@@ -8,9 +8,10 @@ from paddle.nn import Layer
 
 from trainer_plugins import dtypes
 from trainer_plugins.buckets import Layout
-from trainer_plugins.compat import clips, devices, gradients, optimizers, tensors
+from trainer_plugins.compat import clips, devices, gradients, meshes, optimizers, tensors
 from trainer_plugins.compat.optimizers import Optimizer
 from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.parallel import mesh_checks
 from trainer_plugins.parallel.gathering import owners
 from trainer_plugins.step.lane_plan import LanePlan, Traits, capacity_of, rule_of, uses_kernel
 from trainer_plugins.step.members import Member, members_of, share_to_offload
@@ -19,6 +20,7 @@ from trainer_plugins.storage.gradients import DISTRIBUTED, SPARSE
 from trainer_plugins.updates.settings import Settings
 
 _MOST_BUCKETS = 200_000  # more take minutes to lay out, and seconds of Python at every step
+_ONLY_AVERAGE = "Use sharding level 0 with no other flag."
 
 
 class Plan:
@@ -34,9 +36,12 @@ class Plan:
         self.slots = {slot.key: slot for member in everyone for slot in member.slots}
         self._frozen = [member.param for member in everyone if member.param.stop_gradient]
         self._owners = owners(options.parallel.model) if options.parallel and options.parallel.level == 3 else {}
-        # A model of distributed tensors has no lanes: see `mesh_step`.
-        self.on_mesh = DISTRIBUTED in forms.values() or any(member.param.is_dist() for member in everyone)
-        _refuse_what_buckets_cannot_do(self, forms)
+        self.distributed = DISTRIBUTED in forms.values() or any(member.param.is_dist() for member in everyone)
+        # Such a model needs lanes only for more than averaging: see `mesh_step`.
+        self.on_mesh = self.distributed and options.only_averages
+        params = [member.param for member in everyone]
+        self.splits = {axis: param.process_mesh for param in params for axis in meshes.split_axes(param)}
+        _refuse_what_buckets_cannot_do(self, params, forms)
         self._offloaded = share_to_offload(everyone, options.offload.ratio) if options.offload else set()
         alike: dict[Traits, list[Member]] = defaultdict(list)
         for member in everyone:
@@ -100,7 +105,8 @@ class Plan:
 
     def _traits(self, member: Member, forms: Mapping[str, str]) -> Traits:
         param, offload = member.param, self.options.offload
-        form = forms.get(param.name, gradients.expected_dtype(param))
+        if (form := forms.get(param.name)) is None or form == DISTRIBUTED:
+            form = gradients.expected_dtype(param)
         sum_dtype = "float32" if self.options.accumulates and form in dtypes.HALF else form
         return Traits(
             dtype=tensors.dtype_name(param.dtype),
@@ -110,6 +116,7 @@ class Plan:
             slots=tuple((slot.name, slot.dtype, slot.width) for slot in member.slots),
             offloaded=id(param) in self._offloaded,
             level=self._level(param),
+            split_axes=meshes.split_axes(param),
         )
 
     def _level(self, param: Tensor) -> int:
@@ -125,6 +132,11 @@ class Plan:
         else:
             members = sorted(members, key=lambda member: self._owners[id(member.param)])
         settings, rule = self._settings(members), rule_of(self.optimizer, traits)
+        if traits.split_axes and not rule.elementwise:
+            raise ValueError(
+                f"{type(self.optimizer).__name__} cannot update a part of {members[0].param.name}, which is split "
+                f"along {traits.split_axes[0]!r}: {rule.why_whole}. {_ONLY_AVERAGE}"
+            )
         on_host = uses_kernel(self.options, traits, rule, settings)
         layout = self.layout_of(
             list(settings.params), capacity_of(self.options, traits, on_host, members), rule.elementwise, traits.level
@@ -135,18 +147,11 @@ class Plan:
         return Settings(self.optimizer, self.groups, [m.param for m in members], [m.group for m in members])
 
 
-def _refuse_what_buckets_cannot_do(plan: Plan, forms: Mapping[str, str]) -> None:
-    options, level = plan.options, plan.options.parallel.level if plan.options.parallel else 0
-    if plan.on_mesh and (options.offload or options.flatten or level):
-        raise ValueError(
-            "The model has distributed tensors, which cannot be offloaded, flattened or sharded again. "
-            "Use sharding level 0 with no other flag, or dense parameters."
-        )
-    for name in (name for name, form in forms.items() if form == SPARSE and options.parallel):
+def _refuse_what_buckets_cannot_do(plan: Plan, params: list[Tensor], forms: Mapping[str, str]) -> None:
+    parallel, distributed = plan.options.parallel, [param for param in params if param.is_dist()]
+    if parallel:
+        mesh_checks.check_averaging(distributed, parallel)
+    if not plan.on_mesh and (obstacle := mesh_checks.obstacle(distributed, parallel)):
+        raise ValueError(f"The model cannot be offloaded, flattened or sharded: {obstacle}. {_ONLY_AVERAGE}")
+    for name in (name for name, form in forms.items() if form == SPARSE and parallel):
         raise ValueError(f"{name} has sparse gradients, which buckets cannot hold. Pass sparse=False.")
-    for clip in (optimizers.option(plan.optimizer, group, "grad_clip") for group in plan.groups):
-        if clips.describe(clip).kind == clips.CUSTOM and (level or options.takes_gradients):
-            raise ValueError(
-                f"{type(clip).__name__} has to see whole gradients on the device. Use one of paddle.nn's three clips, "
-                "or sharding level 0 without --offload_gradients."
-            )

@@ -1,5 +1,7 @@
 """The line that tells the user what lives where."""
 
+from typing import Any
+
 from trainer_plugins.compat import clips, devices, optimizers
 from trainer_plugins.log import size_text
 from trainer_plugins.parallel.options import Parallel
@@ -14,14 +16,30 @@ def describe(plan: Plan) -> str:
         f"--auto_dp: {_parallel(plan, options.parallel)}" if options.parallel else "",
         f"--offload_optimizer: {_offload(plan)}" if options.offload else "",
         f"--flatten_param_grads: {_flatten(plan)}" if options.flatten else "",
+        *_custom_clips(plan),
     ]
     return " ".join(part for part in parts if part) or "The optimizer state is whole again."
+
+
+def _custom_clips(plan: Plan) -> list[str]:
+    if not any(lane.traits.level or lane.traits.host_sum for lane in plan.lanes):
+        return []
+    return [
+        f"{type(clip).__name__} may compute anything, so whole gradients are brought to the device while it runs; "
+        "paddle.nn's three clips need no such memory."
+        for clip in _clips(plan)
+        if clips.describe(clip).kind == clips.CUSTOM
+    ]
+
+
+def _clips(plan: Plan) -> list[Any]:
+    return list(dict.fromkeys(optimizers.option(plan.optimizer, group, "grad_clip") for group in plan.groups))
 
 
 def _parallel(plan: Plan, parallel: Parallel) -> str:
     averaged = f"gradients are averaged over {parallel.ranks.count} ranks"
     if plan.on_mesh:
-        return f"{averaged} tensor by tensor, since the model has distributed tensors."
+        return f"{averaged}, and the stock update runs on the distributed tensors."
     sharded = ("nothing is", "the state is", "state and gradients are", "state, gradients and weights are")
     whole = f", except for {len(parallel.excluded)} excluded tensors" if parallel.excluded and parallel.level else ""
     return f"{averaged}, and {sharded[parallel.level]} sharded{whole}; this rank holds {_size(plan.lanes)} of state."
@@ -35,7 +53,7 @@ def _flatten(plan: Plan) -> str:
         if not lane.rule.elementwise:
             name = type(plan.optimizer).__name__
             notes.append(f"{name} updates {len(lane.members)} tensors one by one, because {lane.rule.why_whole}")
-    for clip in dict.fromkeys(optimizers.option(plan.optimizer, group, "grad_clip") for group in plan.groups):
+    for clip in _clips(plan):
         if clips.describe(clip).kind in (clips.NORM, clips.CUSTOM):
             notes.append(f"{type(clip).__name__} sees each tensor by itself")
     return "; ".join(notes) + "."

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from trainer_plugins.compat import scalers
-from trainer_plugins.compat.slots import Tables
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat import meshes, scalers
+from trainer_plugins.compat.slots import Slot, Tables
+from trainer_plugins.compat.tensors import Tensor, local
 from trainer_plugins.parallel.exchange import RankExchange
 from trainer_plugins.step import checks, norms
 from trainer_plugins.step.clipping import Clipper
@@ -31,7 +31,7 @@ class Step:
             built.exchange,
             built.release,
         )
-        self._clipper = Clipper(plan.optimizer, plan.groups, self.lanes, self.exchange, self.link)
+        self._clipper = Clipper(plan, self.lanes, self.exchange, self.link)
         self._reduced: list[np.ndarray] | None = None
         self._showing = False
         self.released = False
@@ -92,8 +92,9 @@ class Step:
         for lane in self.lanes:
             lane.state.exists[:] = False
             for param, slots in enumerate(lane.state.slots):
-                if any(slot.key in saved for slot in slots):
-                    self._create(lane, param, saved)
+                if found := [slot for slot in slots if slot.key in saved]:
+                    tensor = lane.settings.params[param]
+                    self._create(lane, param, {s.key: _own(tensor, s, saved.pop(s.key)) for s in found})
 
     def gather_state(self) -> set[str]:
         """Enters the whole of any sharded state in the optimizer's tables, in host memory, and returns its keys."""
@@ -142,3 +143,10 @@ class Step:
     def _create(self, lane: Lane, param: int, saved: dict[str, Any]) -> None:
         lane.state.create(param, lane.weights.column, saved)
         self._tables.enter(lane.settings.params[param], lane.state.views(param))
+
+
+def _own(param: Tensor, slot: Slot, saved: Any) -> Any:
+    """This rank's part of a saved slot."""
+    if slot.shape == tuple(param.shape) and slot.width:
+        return meshes.own_part(param, saved)
+    return local(saved) if isinstance(saved, Tensor) else saved

@@ -40,19 +40,16 @@ class FlatWeights(Weights):
     def _move_into(self, buffer: Tensor, index: int) -> None:
         param, place = self.params[index], self.layout.places[index]
         home = tensors.view(buffer, place.start, place.length)
-        self._link.copy(home, param.detach().contiguous())
+        self._link.copy(home, tensors.contiguous(param))
         tensors.replace_memory(param, home)
 
     def _part(self, index: int, block: Block) -> None:
         params = [self.params[number] for number in block.params]
         self._buffers[index] = None
-        params = [param for param in params if not param.is_dist()]
-        if not params:
-            return
         if tensors.count(params[0]) == block.size:
             return
         for param in params:
-            tensors.replace_memory(param, self._link.to_host(param.detach().contiguous()))
+            tensors.replace_memory(param, self._link.to_host(tensors.contiguous(param)))
         for param in params:
             own = self._link.zeros(tensors.count(param), tensors.dtype_name(param.dtype))
             self._link.copy(own, param)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import paddle
 
-from trainer_plugins.compat import gradients, tensors
+from trainer_plugins.compat import gradients, meshes, tensors
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.storage.columns import Column, Separate
 from trainer_plugins.storage.link import Link
@@ -28,6 +28,7 @@ class Gradients:
     factor = 1.0  # what they still have to be multiplied by
     unchecked = False  # whether the scaler has left the search for an overflow to the step
     pending = False  # whether any has been taken since they were cleared
+    axis: str | None = None  # of a mesh, along which the step averages them
 
     def __init__(self, params: Sequence[Tensor], form: str, link: Link) -> None:
         self.params, self.form, self._link = params, form, link
@@ -39,6 +40,9 @@ class Gradients:
     def collect(self) -> np.ndarray:
         """Makes `column` hold this step's gradients, and returns which parameters have one."""
         found = gradients.read(self.params, self.main)
+        for index, gradient in enumerate(found):
+            if gradient is not None and gradient.is_dist():
+                found[index] = meshes.own_gradient(self.params[index], gradient, self.axis)
         self._check_forms(range(len(found)), found)
         if self.form != SPARSE:
             tensors.make_contiguous(gradient for gradient in found if gradient is not None)
@@ -48,15 +52,15 @@ class Gradients:
     def include(self, present: np.ndarray) -> None:
         """Gives zeros to those of the mask `present` that have no gradient here."""
         for index in np.flatnonzero(present):
-            if gradients.of(self.params[index]) is None:
-                gradients.bind(self.params[index], paddle.zeros(self.params[index].shape, self.dtype))
+            if gradients.of(param := self.params[index]) is None:
+                gradients.bind(param, meshes.like(param, paddle.zeros(tensors.own_shape(param), self.dtype)))
 
     def include_names(self, names: set[str]) -> None:
         if names:
             self.include(np.array([param.name in names for param in self.params]))
 
-    def held_names(self) -> list[str]:
-        """The parameters whose gradient would be forgotten with this object."""
+    def held_parameters(self) -> list[Tensor]:
+        """Those whose gradient would be forgotten with this object."""
         return []
 
     def end_step(self) -> None:

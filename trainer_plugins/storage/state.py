@@ -56,7 +56,8 @@ class State:
         found = [(slot, self.small(param, slot)) for slot in self.slots[param] if not slot.width]
         for slot in self.slots[param]:
             if slot.width and self.layout.ranks == 1:
-                found.append((slot, shaped(self.store.columns[slot.name].view(self.layout.places[param]), slot.shape)))
+                values = self.store.columns[slot.name].view(self.layout.places[param])
+                found.append((slot, shaped(values, slot.own_shape)))
         return found
 
     def _pieces(self, param: int) -> Iterator[Span]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainer_plugins.buckets import Layout
-from trainer_plugins.compat import gradients, tensors
+from trainer_plugins.compat import gradients, meshes, tensors
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.storage.columns import Blocks
 from trainer_plugins.storage.gradients import Gradients
@@ -14,16 +14,24 @@ from trainer_plugins.storage.sums import Sums
 
 
 class TakenGradients(Gradients):
-    """A parameter that has had a gradient keeps one, of zeros, until `clear(False)`: that is the stock rule."""
+    """A parameter that has had a gradient keeps one, of zeros, until `clear(False)`: that is the stock rule.
+
+    `early` takes a gradient before it reaches its parameter, where even a silenced `DataParallel` would hold on to it.
+    Gradient hooks that are registered later then miss it.
+    """
 
     column: Blocks
     taken = True
 
-    def __init__(self, params: Sequence[Tensor], form: str, layout: Layout, sums: Sums, link: Link) -> None:
+    def __init__(
+        self, params: Sequence[Tensor], form: str, layout: Layout, sums: Sums, link: Link, early: bool
+    ) -> None:
         super().__init__(params, form, link)
         self.layout, self.sums, self.column = layout, sums, sums.column
         self.held = np.zeros(len(params), bool)
         self._released = False
+        self._intercepted: set[int] = set()
+        self._hooks = gradients.before_accumulation(params, self._intercept) if early else []
         gradients.after_accumulation(params, self._on_gradient)
 
     def collect(self) -> np.ndarray:
@@ -46,8 +54,8 @@ class TakenGradients(Gradients):
     def include_names(self, names: set[str]) -> None:
         self.held |= [param.name in names for param in self.params]
 
-    def held_names(self) -> list[str]:
-        return [self.params[index].name for index in np.flatnonzero(self.held)]
+    def held_parameters(self) -> list[Tensor]:
+        return [self.params[index] for index in np.flatnonzero(self.held)]
 
     def clear(self, set_to_zero: bool) -> None:
         self.sums.clear()
@@ -57,6 +65,8 @@ class TakenGradients(Gradients):
 
     def release(self) -> None:
         self._released = True
+        while self._hooks:
+            self._hooks.pop().remove()
         self.clear(set_to_zero=True)
         self.sums.column.free()
 
@@ -64,16 +74,31 @@ class TakenGradients(Gradients):
         if not self._released:
             self._arrive(index)
 
+    def _intercept(self, index: int, gradient: Tensor | None) -> None:
+        if gradient is not None and not self.main:
+            self._take_own(index)  # one that was assigned by hand
+            self._take(index, gradient)
+            gradients.discard(gradient)
+            self._intercepted.add(index)
+
     def _arrive(self, index: int) -> None:
+        if index in self._intercepted:
+            self._intercepted.remove(index)
+            gradients.clear(self.params[index], set_to_zero=False)
+        else:
+            self._take_own(index)
+
+    def _take_own(self, index: int) -> None:
         if (gradient := gradients.of(self.params[index])) is not None:
             self._take(index, gradient)
 
     def _take(self, index: int, gradient: Tensor) -> None:
-        if gradient.is_selected_rows() or gradient.is_dist():
+        if gradient.is_selected_rows():
             raise ValueError(
-                f"The gradient of {self.params[index].name} is sparse or distributed, so it cannot be offloaded or "
-                "sharded. Make it dense, or train without --offload_gradients and at a sharding level of 0."
+                f"The gradient of {self.params[index].name} is sparse, so it cannot be offloaded or sharded. "
+                "Make it dense, or train without --offload_gradients and at a sharding level of 0."
             )
+        gradient = meshes.own_gradient(self.params[index], gradient, self.axis)
         self.held[index] = self.pending = True
         values = gradient.contiguous() if self._fits(gradient) else gradient.astype(self.form).contiguous()
         values = tensors.flat(values)

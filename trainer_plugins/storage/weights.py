@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from trainer_plugins.compat import tensors
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.storage.columns import Column, Separate
-from trainer_plugins.storage.gradients import DISTRIBUTED, UnexpectedGradients
 from trainer_plugins.storage.link import Link
 
 
@@ -35,8 +34,6 @@ class Weights:
         """Leaves plain parameters behind."""
 
     def _check_form(self, index: int, param: Tensor) -> None:
-        if param.is_dist():  # Paddle converts a parameter when it first meets a distributed input
-            raise UnexpectedGradients({param.name: DISTRIBUTED})
         if _form(param) != self._forms[index]:
             raise RuntimeError(
                 f"Parameter {param.name} changed from {self._forms[index]} to {_form(param)} during training, so its "

@@ -7,7 +7,7 @@ import numpy as np
 
 from trainer_plugins.buckets import Bucket, Span
 from trainer_plugins.compat.slots import MASTER
-from trainer_plugins.compat.tensors import Tensor, shaped
+from trainer_plugins.compat.tensors import Tensor, own_shape, shaped
 from trainer_plugins.storage.columns import Column, Separate, Window
 from trainer_plugins.storage.link import Link, Pairs, Transfer, wait_for
 from trainer_plugins.updates.adam import AdamKernel
@@ -79,7 +79,7 @@ class HostUpdate:
             if isinstance(column, Separate) and run.length == places[run.param].length:
                 key, tensor = (id(window.buffer), run), column.tensors[run.param]
                 if key not in self._views:
-                    self._views[key] = shaped(window.view(run), tensor.shape)
+                    self._views[key] = shaped(window.view(run), own_shape(tensor))
                 pairs.append((self._views[key], tensor))
             else:
                 pairs.append((window.view(run), column.view(run)))

@@ -20,6 +20,7 @@ class Lane:
     state: State
     weights: Weights
     gradients: Gradients
+    split_axes: tuple[str, ...]  # of a mesh, along which the ranks hold different parts of its parameters
 
     def advance_powers(self, active: np.ndarray) -> None:
         for name, values in self.state.powers.items():
