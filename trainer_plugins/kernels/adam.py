@@ -43,28 +43,28 @@ def _adam(
 ) -> None:
     # The last four are tokens. None for `master` or `largest` compiles that operand's code away.
     state, one = table[0], table.dtype.type(1)
-    while True:
-        row = claim(cursor)
-        if row >= len(params):
-            return
-        scale, low, high, l1, l2, beta1, beta2, keep, rate, epsilon = table[:, params[row]]
-        at_grad, at_weight, at_m, at_v, at_master, at_largest = at[:, row]
-        for i in range(lengths[row]):
-            w = load(at_weight, i, weight) if master is None else load(at_master, i, master)
-            g = round_to(load(at_grad, i, grad) * scale, grad)
-            g = low if g < low else high if g > high else g
-            g += l2 * w + (l1 if w > 0 else -l1 if w < 0 else w)
-            m = beta1 * load(at_m, i, state) + (one - beta1) * g
-            v = beta2 * load(at_v, i, state) + (one - beta2) * g * g
-            store(at_m, i, state, m)
-            store(at_v, i, state, v)
-            if largest is not None:
-                v = max(v, load(at_largest, i, largest))
-                store(at_largest, i, largest, v)
-            w = keep * w - rate * (m / (np.sqrt(v) + epsilon))
-            store(at_weight, i, weight, w)
-            if master is not None:
-                store(at_master, i, master, w)
+    rows = claim(cursor, range(0))
+    while len(rows):
+        for row in rows:
+            scale, low, high, l1, l2, beta1, beta2, keep, rate, epsilon = table[:, params[row]]
+            at_grad, at_weight, at_m, at_v, at_master, at_largest = at[:, row]
+            for i in range(lengths[row]):
+                w = load(at_weight, i, weight) if master is None else load(at_master, i, master)
+                g = round_to(load(at_grad, i, grad) * scale, grad)
+                g = low if g < low else high if g > high else g
+                g += l2 * w + (l1 if w > 0 else -l1 if w < 0 else w)
+                m = beta1 * load(at_m, i, state) + (one - beta1) * g
+                v = beta2 * load(at_v, i, state) + (one - beta2) * g * g
+                store(at_m, i, state, m)
+                store(at_v, i, state, v)
+                if largest is not None:
+                    v = max(v, load(at_largest, i, largest))
+                    store(at_largest, i, largest, v)
+                w = keep * w - rate * (m / (np.sqrt(v) + epsilon))
+                store(at_weight, i, weight, w)
+                if master is not None:
+                    store(at_master, i, master, w)
+        rows = claim(cursor, rows)
 
 
 def adam(
@@ -81,4 +81,4 @@ def adam(
     """Updates rows in place. `coefficients` is `Coefficients` stacked, in the moments' type."""
     at = np.array([(operand or grad).addresses for operand in (grad, weight, moment1, moment2, master, largest)])
     tokens = [operand and TOKENS[operand.dtype] for operand in (grad, weight, master, largest)]
-    threads.run(_adam, int(lengths.sum()), params, lengths, at, coefficients, *tokens)
+    threads.run(_adam, len(lengths), int(lengths.sum()), params, lengths, at, coefficients, *tokens)

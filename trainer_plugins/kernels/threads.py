@@ -12,6 +12,9 @@ from numba import types
 from numba.extending import intrinsic
 
 _ELEMENTS_PER_THREAD = 1 << 17  # with fewer, waking the thread costs more than it saves
+_BATCH_ELEMENTS = 1 << 16  # two cores that alternate in shorter runs defeat the prefetcher
+_POLLS = 50_000  # about as long as a batch takes. Sleeping and being woken takes longer
+_TAKEN, _FINISHED, _ROWS, _BATCH = range(4)  # the fields of a cursor
 
 
 def kernel(*fastmath: str) -> Callable[..., Any]:
@@ -20,14 +23,28 @@ def kernel(*fastmath: str) -> Callable[..., Any]:
 
 
 @intrinsic
-def claim(_: Any, cursor: Any) -> Any:
-    """The next row that no thread has taken."""
-
+def _fetch_add(_: Any, counters: Any, index: Any, amount: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        counter = context.make_array(cursor)(context, builder, args[0]).data
-        return builder.atomic_rmw("add", counter, context.get_constant(types.int64, 1), "monotonic")
+        first = context.make_array(counters)(context, builder, args[0]).data
+        return builder.atomic_rmw("add", builder.gep(first, [args[1]]), args[2], "acq_rel")
 
-    return types.int64(cursor), emit
+    return types.int64(counters, types.int64, types.int64), emit
+
+
+@kernel()
+def claim(cursor: Any, finished: range) -> range:
+    """Reports the rows that this thread has `finished`, and takes its next. They are empty when none is left."""
+    _fetch_add(cursor, _FINISHED, len(finished))
+    first = _fetch_add(cursor, _TAKEN, cursor[_BATCH])
+    return range(first, min(first + cursor[_BATCH], cursor[_ROWS]))
+
+
+@kernel()
+def _ends_soon(cursor: Any) -> bool:
+    for _ in range(_POLLS):  # noqa: SIM110
+        if _fetch_add(cursor, _FINISHED, 0) == cursor[_ROWS]:
+            return True
+    return False
 
 
 def thread_count() -> int:
@@ -46,13 +63,14 @@ def _pool(pid: int) -> tuple[ThreadPoolExecutor, int]:  # by process: threads do
     return ThreadPoolExecutor(count, "trainer_plugins"), count
 
 
-def run(function: Callable[..., None], elements: int, *args: Any) -> None:
+def run(function: Callable[..., None], rows: int, elements: int, *args: Any) -> None:
     """Calls `function(cursor, *args)` on as many threads as `elements` keep busy, this one among them."""
     pool, count = _pool(os.getpid())
-    cursor = np.zeros(1, np.int64)
+    cursor = np.array([0, 0, rows, max(1, rows * _BATCH_ELEMENTS // max(elements, 1))], np.int64)
     helpers = [pool.submit(function, cursor, *args) for _ in range(min(count, elements // _ELEMENTS_PER_THREAD) - 1)]
     try:
         function(cursor, *args)
     finally:
-        for helper in helpers:
-            helper.result()
+        if helpers and not _ends_soon(cursor):  # a helper that starts after the end finds no row, and touches nothing
+            for helper in helpers:
+                helper.result()
