@@ -166,7 +166,7 @@ def test_a_directory_that_is_too_small(tmp_path):
 def test_a_failure_in_a_worker_thread_names_the_directory_and_spares_the_checkpoint(npu, tmp_path, mode):
     def break_the_file(state, optimizer, **_):
         if state.global_step == 2:
-            descriptor = attachment_of(optimizer).step.lanes[0].state.store._file.fileno()
+            descriptor = attachment_of(optimizer).step.lanes[0].state.store._files[-1].fileno()
             os.dup2(other := os.open(f"/proc/self/fd/{descriptor}", mode), descriptor)
             os.close(other)
 

@@ -33,8 +33,9 @@ class Separate:
         return tensors.view(self.tensors[span.param], span.offset, span.length)
 
     def addresses(self, table: Table) -> np.ndarray:
-        starts = np.array([0 if tensor is None else tensor.data_ptr() for tensor in self.tensors], np.int64)
-        return starts[table.param] + table.offset * dtypes.itemsize(self.dtype)
+        first, last = table.param[[0, -1]]  # rows are in the order of their parameters
+        starts = [0 if tensor is None else tensor.data_ptr() for tensor in self.tensors[first : last + 1]]
+        return np.array(starts, np.int64)[table.param - first] + table.offset * dtypes.itemsize(self.dtype)
 
 
 class Blocks:

@@ -1,4 +1,4 @@
-"""State in a scratch file, which passes through a few windows of RAM: read ahead and written behind."""
+"""State in scratch files, which passes through a few windows of RAM: read ahead and written behind."""
 
 import errno
 import os
@@ -6,8 +6,9 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate
+from typing import IO
 
 import numpy as np
 
@@ -22,31 +23,33 @@ from trainer_plugins.storage.link import Link
 from trainer_plugins.storage.stores import Store
 
 WINDOWS = 4  # the device update keeps three buckets open while a fourth is written
-Buffers = dict[str, Tensor]  # one window: a buffer for each slot
 
 
 class DiskStore(Store):
-    """Steps read and write the file. `columns` map it, for checkpoints and for whoever asks for the state."""
+    """Steps read and write the files. `columns` map them, for checkpoints and for whoever asks for the state.
+
+    Each slot has a file and a thread of its own, since a file system takes one write to a file at a time.
+    """
 
     resident = False
 
     def __init__(self, layout: Layout, slots: Sequence[Slot], link: Link, directory: str) -> None:
         self._slots, self._link, self._directory = slots, link, directory
         self._starts = [0, *accumulate(block.size // layout.ranks for block in layout.blocks)]
-        sizes = [self._starts[-1] * _bytes(slot) for slot in slots]
-        self._origins = [0, *accumulate(size + -size % 4096 for size in sizes)]
-        self._file = scratch.create(directory, self._origins[-1])
-        weakref.finalize(self, self._file.close)
-        data = mapped.map_file(self._file, writable=True)
+        needed = self._starts[-1] * sum(map(_bytes, slots))
+        self._files = [scratch.create(directory, self._starts[-1] * _bytes(slot), needed) for slot in slots]
         self.columns = {}
-        for slot, origin, size in zip(slots, self._origins, sizes, strict=False):
-            values = data[origin : origin + size].view(dtypes.stored(slot.dtype))
+        for slot, file in zip(slots, self._files, strict=True):
+            weakref.finalize(self, file.close)
+            values = mapped.map_file(file, writable=True).view(dtypes.stored(slot.dtype))
             blocks = np.split(values, [start * slot.width for start in self._starts[1:-1]])
             self.columns[slot.name] = Blocks([tensors.from_array(block) for block in blocks], width=slot.width)
         self._windows = [
-            {slot.name: link.host_zeros(layout.largest_share * slot.width, slot.dtype) for slot in slots}
+            [link.host_zeros(layout.largest_share * slot.width, slot.dtype) for slot in slots]
             for _ in range(min(WINDOWS, len(layout.buckets)))
         ]
+        # The threads never touch a tensor.
+        self._bytes = [[tensors.as_array(buffer).view(np.uint8) for buffer in window] for window in self._windows]
 
     def spare(self, length: int, dtype: str) -> Tensor:
         with scratch.create(self._directory, length * dtypes.itemsize(dtype)) as file:
@@ -55,64 +58,58 @@ class DiskStore(Store):
     @contextmanager
     def visiting(self, buckets: Sequence[Bucket]) -> Iterator[None]:
         self._ahead = deque(buckets)
-        self._free: deque[tuple[Buffers, Future[None] | None]] = deque((window, None) for window in self._windows)
-        self._reading: dict[Bucket, tuple[Buffers, Future[None]]] = {}
-        with ThreadPoolExecutor(1, "offload_dir") as self._writer, ThreadPoolExecutor(1, "offload_dir") as self._reader:
-            self._read_ahead()
+        self._window_of: dict[Bucket, int] = {}
+        with ExitStack() as stack:
+            self._threads = [stack.enter_context(ThreadPoolExecutor(1, "offload_dir")) for _ in self._slots]
+            self._moving = [self._exchange(window, None) for window in range(len(self._windows))]
             yield
-            for _, writing in self._free:
-                self._wait(writing)
+            for futures in self._moving:
+                self._wait(futures)
 
     def open(self, bucket: Bucket) -> Mapping[str, Column]:
-        buffers, reading = self._reading[bucket]
-        self._wait(reading)
-        return {slot.name: Window(buffers[slot.name], bucket.share, slot.width) for slot in self._slots}
+        window = self._window_of[bucket]
+        self._wait(self._moving[window])
+        buffers = zip(self._slots, self._windows[window], strict=True)
+        return {slot.name: Window(buffer, bucket.share, slot.width) for slot, buffer in buffers}
 
     def close(self, bucket: Bucket) -> None:
-        buffers, _ = self._reading.pop(bucket)
-        self._free.append((buffers, self._writer.submit(self._move, os.pwritev, self._parts(bucket, buffers))))
-        self._read_ahead()
+        window = self._window_of.pop(bucket)
+        self._moving[window] = self._exchange(window, bucket)
 
-    def _read_ahead(self) -> None:
-        while self._ahead and self._free:
-            bucket, (buffers, writing) = self._ahead.popleft(), self._free.popleft()
-            reading = self._reader.submit(self._move, os.preadv, self._parts(bucket, buffers), writing)
-            self._reading[bucket] = buffers, reading
+    def _exchange(self, window: int, leaving: Bucket | None) -> list[Future[None]]:
+        """Starts to write out the bucket that is `leaving` the window, and then to read the next one into it."""
+        moves = [] if leaving is None else [(os.pwritev, leaving.share)]
+        if self._ahead:
+            coming = self._ahead.popleft()
+            self._window_of[coming] = window
+            moves.append((os.preadv, coming.share))
+        futures = []
+        for slot, thread, file, data in zip(self._slots, self._threads, self._files, self._bytes[window], strict=True):
+            size = _bytes(slot)
+            parts = [(call, data[: s.length * size], (self._starts[s.block] + s.local) * size) for call, s in moves]
+            self._link.meter.disk_bytes += sum(len(part) for _, part, _ in parts)
+            futures.append(thread.submit(_move, file, parts))
+        return futures
 
-    def _parts(self, bucket: Bucket, buffers: Buffers) -> list[tuple[np.ndarray, int]]:
-        """The bytes of each slot in the window, and their place in the file. The threads never touch a tensor."""
-        first, length = self._starts[bucket.share.block] + bucket.share.local, bucket.share.length
-        self._link.meter.disk_bytes += sum(length * _bytes(slot) for slot in self._slots)
-        return [
-            (
-                tensors.as_array(buffers[slot.name]).view(np.uint8)[: length * _bytes(slot)],
-                origin + first * _bytes(slot),
-            )
-            for slot, origin in zip(self._slots, self._origins, strict=False)
-        ]
-
-    def _move(
-        self, call: Callable[..., int], parts: list[tuple[np.ndarray, int]], after: Future[None] | None = None
-    ) -> None:
-        if after is not None:
-            after.result()
-        for data, offset in parts:
-            while len(data):
-                done = call(self._file.fileno(), [data], offset)
-                if not done:
-                    raise OSError(errno.EIO, "the file has been cut short")
-                data, offset = data[done:], offset + done
-
-    def _wait(self, future: Future[None] | None) -> None:
+    def _wait(self, futures: list[Future[None]]) -> None:
         try:
             with self._link.meter.waiting():
-                if future is not None:
+                for future in futures:
                     future.result()
         except OSError as error:
             raise OSError(
                 f"Could not read or write the optimizer state in --offload_dir {self._directory}: {error.strerror}. "
                 "This run's state is incomplete. Resume from the last checkpoint, which is untouched."
             ) from error
+
+
+def _move(file: IO[bytes], parts: Sequence[tuple[Callable[..., int], np.ndarray, int]]) -> None:
+    for call, data, offset in parts:
+        while len(data):
+            done = call(file.fileno(), [data], offset)
+            if not done:
+                raise OSError(errno.EIO, "the file has been cut short")
+            data, offset = data[done:], offset + done
 
 
 def _bytes(slot: Slot) -> int:
