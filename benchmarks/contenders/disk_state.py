@@ -14,7 +14,7 @@ from benchmarks.contenders.paddle_adamw import Stock
 from benchmarks.shapes import Shape, count
 from trainer_plugins import OffloadCallback
 from trainer_plugins.buckets import Layout
-from trainer_plugins.step.lane_plan import PIPELINE_ELEMENTS
+from trainer_plugins.pipeline import PIPELINE_ELEMENTS
 
 SLOTS, SLOT_BYTES = 3, 4  # two moments and the master weights, in fp32
 

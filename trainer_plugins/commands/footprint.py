@@ -6,10 +6,7 @@ from typing import NamedTuple
 
 from trainer_plugins.commands.modes import Mode
 from trainer_plugins.commands.shapes import Shape
-
-# These mirror the step's own constants, whose modules import Paddle.
-_PIPELINE_ELEMENTS, _PIPELINE_BUCKETS = 1 << 20, 24
-_UPDATE_WINDOWS, _DISK_WINDOWS, _GRADIENT_COPIES = 3, 4, 4
+from trainer_plugins.pipeline import DISK_WINDOWS, GRADIENT_COPIES, PIPELINE_BUCKETS, PIPELINE_ELEMENTS, UPDATE_WINDOWS
 
 
 class Footprint(NamedTuple):
@@ -56,8 +53,8 @@ class Job:
         if mode.level == 3:  # no bucket spans two layers
             elements = min(elements, max(self.shape.sizes))
         if mode.ratio:
-            longer = 0 if mode.disk else mode.ratio * self.shape.parameters / _PIPELINE_BUCKETS
-            elements = min(elements, max(_PIPELINE_ELEMENTS, longer))
+            longer = 0 if mode.disk else mode.ratio * self.shape.parameters / PIPELINE_BUCKETS
+            elements = min(elements, max(PIPELINE_ELEMENTS, longer))
         return elements if max(self.shape.sizes) >= elements else _fullest(self.shape.sizes, elements)
 
     def _device(self, mode: Mode) -> float:
@@ -78,9 +75,9 @@ class Job:
                 return fresh
             # Gradients stay until their copies have ended, which for the last one is in the next backward pass.
             usual = self.shape.largest_in_layer
-            leaving = min(_GRADIENT_COPIES - 1, math.ceil(_GRADIENT_COPIES / math.ceil(usual / bucket)))
+            leaving = min(GRADIENT_COPIES - 1, math.ceil(GRADIENT_COPIES / math.ceil(usual / bucket)))
             return max(fresh, 2 * largest * self.accumulates, largest + leaving * usual)
-        reduced = bucket / self.ranks * (_GRADIENT_COPIES if mode.gradients else 1)
+        reduced = bucket / self.ranks * (GRADIENT_COPIES if mode.gradients else 1)
         if level == 3:  # one layer's weights, and its block of gradients
             return largest + max(fresh, 2 * largest) + reduced
         unfinished = min(self.shape.parameters, max(largest, bucket) + 2 * bucket)  # blocks that await a gradient
@@ -100,11 +97,11 @@ class Job:
             return 0
         bucket, share = self._bucket(mode), self._bucket(mode) / self._shards(mode)
         count = math.ceil(mode.ratio * self.shape.parameters / bucket)
-        total = min(_UPDATE_WINDOWS, count) * share * self.weight * (1 if mode.gradients else 2)
+        total = min(UPDATE_WINDOWS, count) * share * self.weight * (1 if mode.gradients else 2)
         if mode.gradients:
             total += self._held(mode, 2) * (4 if self.accumulates else self.weight)
-            total += _GRADIENT_COPIES * bucket * self.weight * self.accumulates
-        return total + min(_DISK_WINDOWS, count) * share * self.state * mode.disk
+            total += GRADIENT_COPIES * bucket * self.weight * self.accumulates
+        return total + min(DISK_WINDOWS, count) * share * self.state * mode.disk
 
 
 def _fullest(sizes: list[int], capacity: float) -> int:

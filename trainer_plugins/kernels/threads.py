@@ -12,7 +12,7 @@ from numba import types
 from numba.extending import intrinsic
 
 _ELEMENTS_PER_THREAD = 1 << 17  # with fewer, waking the thread costs more than it saves
-_BATCH_ELEMENTS = 1 << 16  # two cores that alternate in shorter runs defeat the prefetcher
+_BATCH_ELEMENTS = 1 << 18  # cores that alternate in shorter runs defeat the prefetcher
 _POLLS = 50_000  # about as long as a batch takes. Sleeping and being woken takes longer
 _TAKEN, _FINISHED, _ROWS, _BATCH = range(4)  # the fields of a cursor
 
@@ -66,7 +66,8 @@ def _pool(pid: int) -> tuple[ThreadPoolExecutor, int]:  # by process: threads do
 def run(function: Callable[..., None], rows: int, elements: int, *args: Any) -> None:
     """Calls `function(cursor, *args)` on as many threads as `elements` keep busy, this one among them."""
     pool, count = _pool(os.getpid())
-    cursor = np.array([0, 0, rows, max(1, rows * _BATCH_ELEMENTS // max(elements, 1))], np.int64)
+    batches = max(elements // _BATCH_ELEMENTS, 4 * count)
+    cursor = np.array([0, 0, rows, max(1, rows // batches)], np.int64)
     helpers = [pool.submit(function, cursor, *args) for _ in range(min(count, elements // _ELEMENTS_PER_THREAD) - 1)]
     try:
         function(cursor, *args)

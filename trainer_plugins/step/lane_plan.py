@@ -7,13 +7,13 @@ from trainer_plugins import dtypes
 from trainer_plugins.buckets import Layout
 from trainer_plugins.compat import devices, optimizers, tensors
 from trainer_plugins.compat.optimizers import Optimizer
+from trainer_plugins.pipeline import PIPELINE_BUCKETS, PIPELINE_ELEMENTS
 from trainer_plugins.step.members import Member
 from trainer_plugins.step.options import Options
 from trainer_plugins.storage.gradients import SPARSE
 from trainer_plugins.updates.rules import Rule, rule_for
 from trainer_plugins.updates.settings import Settings
 
-PIPELINE_ELEMENTS = 1 << 20  # enough to outweigh the Python around a bucket, and few enough to stay in the cache
 _STAGED_BUCKETS = 1.25  # the state of one bucket, of which three are on the device with the operator's temporaries
 
 
@@ -88,5 +88,5 @@ def capacity_of(options: Options, traits: Traits, on_host: bool, members: list[M
         return capacity
     if options.offload.directory:
         return min(capacity, PIPELINE_ELEMENTS)
-    # Nothing hides the first download and the last upload, so each should be a small part of the whole.
-    return min(capacity, max(PIPELINE_ELEMENTS, sum(tensors.count(member.param) for member in members) // 24))
+    elements = sum(tensors.count(member.param) for member in members)
+    return min(capacity, max(PIPELINE_ELEMENTS, elements // PIPELINE_BUCKETS))

@@ -17,12 +17,11 @@ from trainer_plugins.buckets import Bucket, Layout
 from trainer_plugins.compat import tensors
 from trainer_plugins.compat.slots import Slot
 from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.pipeline import DISK_WINDOWS
 from trainer_plugins.storage import scratch
 from trainer_plugins.storage.columns import Blocks, Column, Window
 from trainer_plugins.storage.link import Link
 from trainer_plugins.storage.stores import Store
-
-WINDOWS = 4  # the device update keeps three buckets open while a fourth is written
 
 
 class DiskStore(Store):
@@ -46,7 +45,7 @@ class DiskStore(Store):
             self.columns[slot.name] = Blocks([tensors.from_array(block) for block in blocks], width=slot.width)
         self._windows = [
             [link.host_zeros(layout.largest_share * slot.width, slot.dtype) for slot in slots]
-            for _ in range(min(WINDOWS, len(layout.buckets)))
+            for _ in range(min(DISK_WINDOWS, len(layout.buckets)))
         ]
         # The threads never touch a tensor.
         self._bytes = [[tensors.as_array(buffer).view(np.uint8) for buffer in window] for window in self._windows]

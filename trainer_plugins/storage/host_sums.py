@@ -8,10 +8,9 @@ from trainer_plugins.buckets import Layout, Span
 from trainer_plugins.compat import tensors
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.kernels import sums
+from trainer_plugins.pipeline import GRADIENT_COPIES
 from trainer_plugins.storage.link import Link, Transfer
 from trainer_plugins.storage.sums import Sums
-
-DEPTH = 4  # copies under way, each of which keeps its gradient on the device
 
 
 class HostSums(Sums):
@@ -50,7 +49,7 @@ class HostSums(Sums):
         link = self._link
         if not link.remote:
             return _add(target, source, first)
-        self._wait(DEPTH - 1)
+        self._wait(GRADIENT_COPIES - 1)
         landing, then = target, None
         if not first or source.dtype != target.dtype:
             landing = tensors.view(self._next_spare(tensors.dtype_name(source.dtype)), 0, source.shape[0])
@@ -58,9 +57,11 @@ class HostSums(Sums):
         self._coming.append((link.download([(landing, source)], link.mark()), then))
 
     def _next_spare(self, dtype: str) -> Tensor:
-        """Buffers take turns, and with fewer than DEPTH copies under way the oldest is free."""
+        """Buffers take turns, and with fewer copies under way than buffers the oldest is free."""
         self._spare.append(
-            self._spare.popleft() if len(self._spare) == DEPTH else self._link.host_zeros(self._capacity, dtype)
+            self._spare.popleft()
+            if len(self._spare) == GRADIENT_COPIES
+            else self._link.host_zeros(self._capacity, dtype)
         )
         return self._spare[-1]
 

@@ -8,6 +8,7 @@ import numpy as np
 from trainer_plugins.buckets import Bucket, Span
 from trainer_plugins.compat.slots import MASTER
 from trainer_plugins.compat.tensors import Tensor, own_shape, shaped
+from trainer_plugins.pipeline import UPDATE_WINDOWS
 from trainer_plugins.storage.columns import Column, Separate, Window
 from trainer_plugins.storage.link import Link, Pairs, Transfer, wait_for
 from trainer_plugins.updates.adam import AdamKernel
@@ -15,7 +16,6 @@ from trainer_plugins.updates.lane import Lane
 from trainer_plugins.updates.settings import Scales
 
 KERNELS = {"adam": partial(AdamKernel, decoupled=False), "adamw": partial(AdamKernel, decoupled=True)}
-DEPTH = 3  # one bucket comes down while one is updated and one goes up
 
 
 class HostUpdate:
@@ -39,8 +39,8 @@ class HostUpdate:
             for turn, bucket in enumerate(buckets):
                 download, gradients, weights = coming
                 if turn + 1 < len(buckets):
-                    if turn + 1 >= DEPTH:
-                        uploads[turn + 1 - DEPTH].wait()  # its buffers are the next to be filled
+                    if turn + 1 >= UPDATE_WINDOWS:
+                        uploads[turn + 1 - UPDATE_WINDOWS].wait()  # its buffers are the next to be filled
                     coming = self._fetch(buckets[turn + 1], turn + 1, kinds, ready)
                 download.wait()
                 kernel(bucket.table, active, gradients, weights, store.open(bucket))
@@ -65,7 +65,7 @@ class HostUpdate:
     def _on_host(self, name: str, column: Column, bucket: Bucket, turn: int) -> Column:
         if column.on_host:
             return column
-        key = name, turn % DEPTH
+        key = name, turn % UPDATE_WINDOWS
         if key not in self._buffers:
             self._buffers[key] = self._link.host_zeros(self._lane.layout.largest_share, column.dtype)
         return Window(self._buffers[key], bucket.share)
