@@ -10,11 +10,11 @@ from tests import emulated_device as emu
 
 
 class Job:
-    """The results of each module's `scenarios(ranks, device)`, a dict of functions that take a shared folder."""
+    """The results of `module.scenarios(ranks, device)`, a dict of functions that take a shared folder."""
 
-    def __init__(self, modules, ranks, device, folder, *argv, timeout=300):
+    def __init__(self, module, ranks, device, folder, *argv, timeout=600):
         self.folder = folder
-        argv = ["-m", __name__, modules, device, folder, *argv]
+        argv = ["-m", __name__, module, device, folder, *argv]
         self._ended = emu.run_ranks(ranks, argv, timeout, lazy=1, device=device)
         files = [folder / f"rank{rank}.pickle" for rank in range(ranks)]
         self._results = [pickle.loads(file.read_bytes()) if file.exists() else {} for file in files]
@@ -32,17 +32,15 @@ class Failure(str):
     pass
 
 
-def main(modules, device, folder, *only):
+def main(module, device, folder, *only):
     import paddle
 
     from tests.parallel.jobs import Failure  # under its importable name, for pickle
 
     rank, ranks = paddle.distributed.get_rank(), paddle.distributed.get_world_size()
     paddle.set_device(device if device == "cpu" else f"{device}:{rank}")
-    results, scenarios = {}, {}
-    for module in modules.split(","):
-        scenarios |= importlib.import_module(module).scenarios(ranks, device)
-    for name, scenario in scenarios.items():
+    results = {}
+    for name, scenario in importlib.import_module(module).scenarios(ranks, device).items():
         if not only or any(word in name for word in only):
             print("Scenario:", name, file=sys.stderr)
             try:

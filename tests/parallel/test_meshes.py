@@ -1,6 +1,6 @@
 """Models of distributed tensors, beside the same model of dense tensors on one rank with the stock optimizer."""
 
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import paddle
@@ -12,6 +12,7 @@ from paddle.distributed.fleet import auto
 
 from tests import emulated_device as emu
 from tests import loops
+from tests.parallel.jobs import Job
 from tests.support import assert_close
 from trainer_plugins import NpuFlattenCallback, OffloadCallback, sharded_data_parallel
 
@@ -156,31 +157,40 @@ ALONE = {"offload": partial(OffloadCallback, "device"), "flatten": NpuFlattenCal
 
 def scenarios(ranks, device):
     if device == "npu":
-        found = {f"mesh {c} {n}": partial(at_level, n, c) for c in ON_THE_DEVICE for n in range(4)}
-        return found | {"mesh collectives": collectives_of_a_step}
-    found = {f"mesh {case} {level}": partial(at_level, level, case) for case in CASES for level in range(4)}
-    found |= {f"mesh {name} alone": partial(without_data_parallelism, kind) for name, kind in ALONE.items()}
-    return found | {f"mesh {cause}": partial(refusal, cause) for cause in REFUSALS}
+        found = {f"{c} {n}": partial(at_level, n, c) for c in ON_THE_DEVICE for n in range(4)}
+        return found | {"collectives": collectives_of_a_step}
+    found = {f"{case} {level}": partial(at_level, level, case) for case in CASES for level in range(4)}
+    found |= {f"{name} alone": partial(without_data_parallelism, kind) for name, kind in ALONE.items()}
+    return found | {cause: partial(refusal, cause) for cause in REFUSALS}
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    @cache
+    def job(device):
+        return Job("tests.parallel.test_meshes", 4 if device == "cpu" else 2, device, tmp_path_factory.mktemp("ranks"))
+
+    return job
 
 
 @pytest.mark.parametrize("level", range(4))
 @pytest.mark.parametrize(("device", "case"), [*(("cpu", c) for c in CASES), *(("npu", c) for c in ON_THE_DEVICE)])
-def test_ranks_train_as_one(plain_loop_job, device, case, level):
-    for found in plain_loop_job(device)[f"mesh {case} {level}"]:
+def test_ranks_train_as_one(job, device, case, level):
+    for found in job(device)[f"{case} {level}"]:
         assert_close(found, run(**CASES[case]), 1e-4)
 
 
 @pytest.mark.parametrize("name", ALONE)
-def test_a_flag_without_data_parallelism(plain_loop_job, name):
-    for found in plain_loop_job("cpu")[f"mesh {name} alone"]:
+def test_a_flag_without_data_parallelism(job, name):
+    for found in job("cpu")[f"{name} alone"]:
         assert_close(found, run(), 1e-4)
 
 
-def test_collectives_follow_buckets(plain_loop_job):
+def test_collectives_follow_buckets(job):
     """There are 40 tensors. One collective agrees on which have a gradient."""
-    assert plain_loop_job("npu")["mesh collectives"] == [2, 2]
+    assert job("npu")["collectives"] == [2, 2]
 
 
 @pytest.mark.parametrize("cause", REFUSALS)
-def test_what_buckets_cannot_hold_is_refused_on_every_rank(plain_loop_job, cause):
-    assert all(cause in message for message in plain_loop_job("cpu")[f"mesh {cause}"])
+def test_what_buckets_cannot_hold_is_refused_on_every_rank(job, cause):
+    assert all(cause in message for message in job("cpu")[cause])

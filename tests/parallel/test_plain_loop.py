@@ -8,6 +8,7 @@ import pytest
 from paddle import nn
 from paddle.distributed.fleet import auto
 
+from tests.parallel.jobs import Job
 from tests.parallel.models import Experts
 from tests.parallel.test_auto_dp import assert_as_one_rank
 from tests.support import Tokens, assert_close, state
@@ -134,8 +135,8 @@ def scenarios(ranks, device):
 
 
 @pytest.fixture(scope="module")
-def job(plain_loop_job):
-    return plain_loop_job("cpu")
+def job(tmp_path_factory):
+    return Job("tests.parallel.test_plain_loop", 4, "cpu", tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("name", [*CONFIGS, "no optimizer"])
@@ -154,8 +155,8 @@ def test_parameters_in_a_different_order_are_refused(job):
     assert all(job["different order"])
 
 
-def test_with_a_loss_scaler(npu, plain_loop_job):
-    job = plain_loop_job("npu")
+def test_with_a_loss_scaler(npu, tmp_path):
+    job = Job("tests.parallel.test_plain_loop", 2, "npu", tmp_path)
     for level in "0123":
         assert_as_one_rank(job[level], loop([0, 1]))
 
