@@ -79,11 +79,6 @@ def test_a_refusal_takes_back_an_earlier_callback():
     assert vars(optimizer) == before
 
 
-def test_look_ahead_with_offloaded_gradients():
-    optimizer = paddle.incubate.LookAhead(paddle.optimizer.Adam(parameters=loops.parameters()))
-    refused(optimizer, OffloadCallback(gradients=True), ValueError, "LookAhead needs each gradient")
-
-
 def test_parameters_that_share_memory():
     first, second = loops.parameters([(3,), (3,)])
     first._share_buffer_to(second)

@@ -34,12 +34,13 @@ def set_mesh(axis="dp"):
     return dist.get_rank() // width
 
 
-def loop(parts, wrap=lambda *pair: pair, scaler=None):
+def loop(parts, wrap=lambda *pair: pair, scaler=None, look_ahead=False):
     """Of each step's two batches, this process takes `parts`."""
     paddle.utils.unique_name.switch()
     model, data = Experts(), Tokens()
     clip = nn.ClipGradByGlobalNorm(0.3)
-    model, optimizer = wrap(model, paddle.optimizer.Momentum(0.1, parameters=model.parameters(), grad_clip=clip))
+    inner = paddle.optimizer.Momentum(0.1, parameters=model.parameters(), grad_clip=clip)
+    model, optimizer = wrap(model, paddle.incubate.LookAhead(inner, k=2) if look_ahead else inner)
     for step in range(5):
         for part in parts:
             loss = model(**{name: paddle.to_tensor(row[None]) for name, row in data[2 * step + part].items()})[0]
@@ -48,7 +49,7 @@ def loop(parts, wrap=lambda *pair: pair, scaler=None):
             dist.all_reduce(loss.detach())  # users log this, between the backward pass and the step
         (scaler.step(optimizer), scaler.update()) if scaler else optimizer.step()
         optimizer.clear_grad()
-    return {param.name: param.numpy() for param in model.parameters()} | state(optimizer)
+    return {param.name: param.numpy() for param in model.parameters()} | state(inner)
 
 
 def with_config(config, folder, scaled=False):
@@ -121,6 +122,16 @@ def different_order(folder):
     return True
 
 
+def look_ahead(level, folder):
+    return loop([set_mesh()], partial(sharded_data_parallel, config={"sharding_level": level}), look_ahead=True)
+
+
+def look_ahead_refused(folder):
+    with pytest.raises(ValueError, match="LookAhead works on whole weights"):
+        look_ahead(3, folder)
+    return True
+
+
 def scenarios(ranks, device):
     if device == "npu":  # the scaler is off on the CPU
         return {level: partial(with_config, {"sharding_level": level}, scaled=True) for level in "0123"}
@@ -129,6 +140,8 @@ def scenarios(ranks, device):
         **{name: partial(refusal, config) for name, config in REFUSALS.items()},
         **{name: partial(with_config, config) for name, config in CONFIGS.items()},
         **{f"awkward {level}": partial(awkward, level) for level in (0, 2, 3)},
+        **{f"look ahead {level}": partial(look_ahead, level) for level in range(3)},
+        "look ahead 3": look_ahead_refused,
         "different order": different_order,
         "no optimizer": without_an_optimizer,
     }
@@ -149,6 +162,15 @@ def test_an_awkward_model_trains_as_at_level_0(job, level):
     for found, expected in zip(job[f"awkward {level}"], job["awkward 0"], strict=True):
         assert expected["norm._mean"].all()
         assert_close(found, expected)
+
+
+def test_look_ahead_works_up_to_level_2(job):
+    expected = loop([0, 1], look_ahead=True)
+    # Paddle's LookAhead gives a scalar parameter the shape [1]. Stock's velocity follows it, and ours stays a scalar.
+    expected["experts_0.w_0_velocity_0"] = expected["experts_0.w_0_velocity_0"].reshape(())
+    for level in range(3):
+        assert_as_one_rank(job[f"look ahead {level}"], expected)
+    assert all(job["look ahead 3"])
 
 
 def test_parameters_in_a_different_order_are_refused(job):
