@@ -23,6 +23,7 @@ from trainer_plugins.commands import shapes
 HEADS = {"num_attention_heads": 4, "max_position_embeddings": 256}
 PLAIN = SMALL | HEADS | {"num_hidden_layers": 4}
 TIED = PLAIN | {"vocab_size": 2048, "num_hidden_layers": 2, "num_key_value_heads": 2, "tie_word_embeddings": True}
+ENCODER = PLAIN | {"model_type": "bert", "vocab_size": 4096, "type_vocab_size": 2, "num_labels": 64}
 BUCKET = ("--bucket-mb", "0.25")
 
 
@@ -34,6 +35,15 @@ def plan(folder, config, *argv):
     report = json.loads(out.getvalue())
     assert code == (0 if report["fastest"] else 1)
     return report
+
+
+class Classifier(transformers.BertForSequenceClassification):
+    def forward(self, input_ids, labels):
+        return super().forward(input_ids, labels=labels[:, 0])
+
+
+def model_of(config):
+    return Classifier(transformers.BertConfig(**config)) if "model_type" in config else llama(config)
 
 
 def planned_and_measured(config, name, argv, folder):
@@ -55,7 +65,7 @@ def planned_and_measured(config, name, argv, folder):
     before = emu.live_bytes()
     # NumPy allocates every host buffer, all of them by the end of the first step.
     probe = Calls(on_step_end=lambda **_: tracemalloc.is_tracing() and look())
-    trainer = make_trainer(own, lambda: llama(config), [probe], max_steps=2, **flags)
+    trainer = make_trainer(own, lambda: model_of(config), [probe], max_steps=2, **flags)
     emu.reset_peak()
     tracemalloc.start()
     try:
@@ -83,6 +93,11 @@ def assert_within_five_percent(row, found, ranks=1):
         (TIED, "flatten", ()),
         (TIED, "offload", ("--dtype", "fp32")),
         (TIED, "offload + gradients", BUCKET),
+        (ENCODER, "stock", ()),
+        (ENCODER, "offload", BUCKET),
+        (ENCODER, "offload + gradients", BUCKET),
+        (ENCODER, "offload + gradients", (*BUCKET, "--accumulation", "2")),
+        (ENCODER | {"vocab_size": 64}, "offload + gradients", BUCKET),
     ],
 )
 def test_one_rank(npu, tmp_path, config, name, argv):

@@ -76,6 +76,8 @@ class Job:
             # Gradients stay until their copies have ended, which for the last one is in the next backward pass.
             usual = self.shape.largest_in_layer
             leaving = min(GRADIENT_COPIES - 1, math.ceil(GRADIENT_COPIES / math.ceil(usual / bucket)))
+            if self.shape.other_tables:  # they come just before the words', and no large output layer comes after
+                return max(largest + self.shape.other_tables, (1 + leaving) * usual)
             return max(fresh, 2 * largest * self.accumulates, largest + leaving * usual)
         reduced = bucket / self.ranks * (GRADIENT_COPIES if mode.gradients else 1)
         if level == 3:  # one layer's weights, and its block of gradients

@@ -16,6 +16,7 @@ class Shape:
     largest_in_layer: int
     tied: int = 0  # the elements of the embedding that is also the output layer
     buffer_bytes: int = 0  # of tensors that are no parameters
+    other_tables: int = 0  # the elements of an encoder's embeddings, apart from that of the words
 
     @property
     def parameters(self) -> int:
@@ -73,7 +74,8 @@ def _encoder(config: Config) -> Shape:
     names = config.get("id2label")
     labels = _number(config, "num_labels", default=len(names) if names and isinstance(names, dict) else 2)
     sizes = [rows * hidden for rows in tables] + norm + layer * _number(config, "num_hidden_layers", "n_layers")
-    return Shape(config["model_type"], [*sizes, *square, hidden * labels, labels], max(layer))
+    sizes += [*square, hidden * labels, labels]
+    return Shape(config["model_type"], sizes, max(layer), other_tables=sum(tables[1:]) * hidden)
 
 
 def _number(config: Config, *names: str, default: int | None = None) -> int:
