@@ -28,6 +28,7 @@ MORE = {
         1e-5,
     ),
     "idle": ({"model": models.Experts, "max_steps": 8}, 1e-5),
+    "shared gradient": ({"model": models.SharedGradient, "optimizer": models.momentum}, 1e-5),
     "bf16 accumulation": ({**BF16, "gradient_accumulation_steps": 3}, 2e-2),
 }
 
@@ -88,6 +89,20 @@ def test_look_ahead_moves_the_parameters_whose_gradients_were_taken(npu, release
         return {param.name: loops.array(param) for param in params}
 
     assert_close(run([OffloadCallback(gradients=True)]), run([]))
+
+
+def test_under_look_ahead_the_scaler_hears_of_an_overflow(npu, tmp_path):
+    flags = {"model": models.Tagger, "optimizer": models.look_ahead, "fp16": True, "scale_loss": 2.0**20}
+    ours, stock = (train(tmp_path, max_steps=14, **flags, **own) for own in (GRADIENTS, {}))
+    assert float(ours.scaler._scale) == float(stock.scaler._scale) < 2**20
+    assert_close(weights(ours.model), weights(stock.model), 1e-4)
+
+
+def test_a_parameter_that_the_clip_drops_gets_no_state(npu):
+    def make(params):
+        return paddle.optimizer.Adam(0.1, parameters=params, grad_clip=models.RelativeClip(0.5))
+
+    assert_close(loops.run(make, [OffloadCallback(gradients=True)]), loops.run(make))
 
 
 def test_gradients_come_down_during_the_backward_pass(npu):

@@ -35,6 +35,28 @@ class Tagger(nn.Layer):
         return nn.functional.cross_entropy(logits, labels), logits
 
 
+class _Add(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(context, first, second):
+        return first + second
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient, gradient
+
+
+class SharedGradient(Tagger):
+    """One tensor is the gradient of a parameter, and of a layer whose backward pass works in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.positions = self.create_parameter([1, 4, 24])
+
+    def forward(self, input_ids, labels):
+        logits = self.layers[3](_Add.apply(self.layers[:3](input_ids), self.positions))
+        return nn.functional.cross_entropy(logits, labels), logits
+
+
 def lora():
     model = LoRAModel(llama(), LoRAConfig(target_modules=[".*q_proj.*", ".*down_proj.*"], r=3, dtype="float32"))
     model.mark_only_lora_as_trainable()
@@ -43,6 +65,14 @@ def lora():
 
 def lamb(model, schedule):
     return paddle.optimizer.Lamb(schedule, parameters=model.parameters(), grad_clip=nn.ClipGradByNorm(0.05))
+
+
+def look_ahead(model, schedule):
+    return paddle.incubate.LookAhead(paddle.optimizer.Momentum(schedule, parameters=model.parameters()), k=2)
+
+
+def momentum(model, schedule):
+    return paddle.optimizer.Momentum(schedule, parameters=model.parameters())
 
 
 def grouped_momentum(model, schedule):

@@ -4,7 +4,9 @@ from contextlib import nullcontext
 from functools import cache, partial
 
 import paddle
+import paddle.distributed as dist
 import pytest
+from paddle.distributed.auto_parallel.api import dtensor_from_local
 from paddlenlp.trainer import Trainer as StockTrainer
 
 from tests import emulated_device as emu
@@ -63,6 +65,7 @@ CASES = {
     "to_static": ({"model": models.Tagger, "to_static": True}, {"offload_optimizer": True}, 1e-4),
     "lamb": ({"optimizer": models.lamb}, {"offload_optimizer": True}, 1e-4),
     "custom clip": ({"optimizer": models.custom_clipped}, {}, 1e-4),
+    "shared gradient": ({"model": models.SharedGradient, "optimizer": models.momentum}, {}, 1e-4),
     "lora": ({"model": models.lora}, {}, 1e-4),
     "master gradients": ({**BF16, "amp_master_grad": True}, {"offload_optimizer": True}, 3e-2),
     "overflow": ({"fp16": True, "scale_loss": 2.0**36, "max_steps": 3}, {}, 0),
@@ -126,11 +129,26 @@ def by_rank(*values):
     return values[paddle.distributed.get_rank()]
 
 
+class Distributed(paddle.nn.Layer):
+    def __init__(self, placed):
+        super().__init__()
+        weight = self.create_parameter([4])
+        self.weight = dist.shard_tensor(weight, *self.place()) if placed else weight
+
+    def place(self):
+        return dist.ProcessMesh([0, 1], dim_names=["dp"]), [dist.Replicate()]
+
+    def forward(self, input_ids, labels):
+        return (dtensor_from_local(input_ids.astype("float32"), *self.place()) * self.weight).sum(), labels
+
+
 REFUSALS = {
     "no such layer": lambda: {"auto_dp_exclude_layer": by_rank(["lm_head"], ["decoder"])},
     "models differ": lambda: {"model": lambda: llama(TINY | {"num_hidden_layers": by_rank(1, 2)})},
     "options differ": lambda: {"auto_dp_sharding_level": by_rank(1, 3)},
     "Remove one of them": lambda: {"sharding": "stage1"},
+    "has or makes distributed tensors": lambda: {"model": partial(Distributed, placed=True)},
+    "DataParallel crashes": lambda: {"model": partial(Distributed, placed=False)},
 }
 
 

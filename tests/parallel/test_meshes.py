@@ -117,6 +117,24 @@ def without_data_parallelism(callback, folder):
     return run(lambda model, optimizer, _: loops.begin(optimizer, [callback()], 0.0001), split=True, batch="sharded")
 
 
+def look_ahead(folder=None):
+    """Each rank along dp runs a layer of its own. Without a `folder`, one rank runs both."""
+    paddle.seed(0)
+    model = nn.LayerList([nn.Linear(4, 4, bias_attr=False) for _ in range(2)])
+    for layer in model if folder else ():
+        layer.weight = dist.shard_tensor(layer.weight, set_mesh(), [WHOLE, WHOLE])
+    optimizer = paddle.incubate.LookAhead(paddle.optimizer.SGD(0.1, model.parameters()), k=2)
+    if folder:
+        sharded_data_parallel(model, optimizer)
+    used = [model[dist.get_rank() // 2]] if folder else list(model)
+    for _ in range(4):
+        for layer in used:
+            (layer(paddle.ones([2, 4])).square().mean() / len(used)).backward()
+        optimizer.step()
+        optimizer.clear_grad(False)
+    return {name: whole(value) for name, value in model.state_dict().items()}
+
+
 def collectives_of_a_step(folder):
     mesh, model = set_mesh(), nn.Sequential(*(nn.Linear(4, 4) for _ in range(20)))
     _, optimizer = sharded_data_parallel(model, paddle.optimizer.SGD(0.1, model.parameters()))
@@ -161,6 +179,7 @@ def scenarios(ranks, device):
         return found | {"collectives": collectives_of_a_step}
     found = {f"{case} {level}": partial(at_level, level, case) for case in CASES for level in range(4)}
     found |= {f"{name} alone": partial(without_data_parallelism, kind) for name, kind in ALONE.items()}
+    found["look ahead"] = look_ahead
     return found | {cause: partial(refusal, cause) for cause in REFUSALS}
 
 
@@ -184,6 +203,11 @@ def test_ranks_train_as_one(job, device, case, level):
 def test_a_flag_without_data_parallelism(job, name):
     for found in job("cpu")[f"{name} alone"]:
         assert_close(found, run(), 1e-4)
+
+
+def test_look_ahead_moves_a_layer_that_only_other_ranks_ran(job):
+    for found in job("cpu")["look ahead"]:
+        assert_close(found, look_ahead(), 1e-4)
 
 
 def test_collectives_follow_buckets(job):

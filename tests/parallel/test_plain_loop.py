@@ -100,14 +100,19 @@ def awkward(level, folder):
     model = Awkward()
     optimizer = paddle.optimizer.SGD(0.1, model.parameters())
     sharded_data_parallel(model, optimizer, {"sharding_level": level})
+    kept = []
+    model.second.register_hook(lambda gradient: kept.append(gradient) or gradient * 3)
     for step in range(3):
         if step == 2:
             model.late.weight.stop_gradient = False
             sharded_data_parallel(model, optimizer, {"sharding_level": level})
         for both in (False, True):
-            model(paddle.rand([5, 4]), both).backward()
+            loss = model(paddle.rand([5, 4]), both)
+            loss.backward(retain_graph=True)
+            loss.backward()
         optimizer.step()
         model.clear_gradients()
+    assert all(gradient.abs().sum() > 0 for gradient in kept)
     model.eval()
     dist.all_reduce(model.generate(1 + dist.get_rank()))
     return {name: value.numpy() for name, value in model.state_dict().items()}
@@ -132,6 +137,16 @@ def look_ahead_refused(folder):
     return True
 
 
+def with_shard_optimizer(first, folder):
+    def wrap(model, optimizer):
+        model, optimizer = sharded_data_parallel(model, dist.shard_optimizer(optimizer) if first else optimizer)
+        return model, dist.shard_optimizer(optimizer)
+
+    with pytest.raises(ValueError, match="shard_optimizer updates by itself"):
+        loop([set_mesh()], wrap)
+    return True
+
+
 def scenarios(ranks, device):
     if device == "npu":  # the scaler is off on the CPU
         return {level: partial(with_config, {"sharding_level": level}, scaled=True) for level in "0123"}
@@ -142,6 +157,7 @@ def scenarios(ranks, device):
         **{f"awkward {level}": partial(awkward, level) for level in (0, 2, 3)},
         **{f"look ahead {level}": partial(look_ahead, level) for level in range(3)},
         "look ahead 3": look_ahead_refused,
+        **{f"shard_optimizer {first}": partial(with_shard_optimizer, first) for first in (True, False)},
         "different order": different_order,
         "no optimizer": without_an_optimizer,
     }
@@ -171,6 +187,11 @@ def test_look_ahead_works_up_to_level_2(job):
     for level in range(3):
         assert_as_one_rank(job[f"look ahead {level}"], expected)
     assert all(job["look ahead 3"])
+
+
+@pytest.mark.parametrize("first", [True, False], ids=["before", "after"])
+def test_shard_optimizer_is_refused(job, first):
+    assert all(job[f"shard_optimizer {first}"])
 
 
 def test_parameters_in_a_different_order_are_refused(job):

@@ -1,9 +1,13 @@
 """`--auto_dp`."""
 
+from collections.abc import Iterable
 from typing import Any
 
+import paddle
+
 from trainer_plugins.callbacks.base import StepCallback
-from trainer_plugins.compat import collectives, fleet, trainers
+from trainer_plugins.compat import collectives, fleet, layers, trainers
+from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.log import logger
 from trainer_plugins.parallel import agreement
 from trainer_plugins.parallel.options import check_level, excluded_parameters
@@ -33,6 +37,7 @@ class AutoDPCallback(StepCallback):
     def check_models(self, model: Any) -> None:
         if collectives.world_size() > 1:
             agreement.check_same_model(collectives.world(), model)
+            _refuse_distributed(model.parameters())
 
     def _start(self, args: Any, state: Any, optimizer: Any, model: Any) -> None:
         refuse_other_parallelism(args, optimizer)
@@ -48,9 +53,12 @@ class AutoDPCallback(StepCallback):
         ranks = collectives.along(mesh, "dp") if mesh is not None and "dp" in mesh.dim_names else collectives.world()
         steps = getattr(args, "gradient_accumulation_steps", 1)
         agreement.check_alike(ranks, "options", [f"--gradient_accumulation_steps {steps}"])
-        attachment = start(model, optimizer, ranks, "dp", level, exclude, **self._common_options(args))
-        if trainer := trainers.calling(state):
+        trainer = trainers.calling(state)
+        wrapped = trainer is not None and isinstance(trainer.model_wrapped, paddle.DataParallel)
+        attachment = start(model, optimizer, ranks, "dp", level, exclude, wrapped, **self._common_options(args))
+        if wrapped:
             fleet.silence_data_parallel(trainer.model_wrapped, attachment.until_the_end)
+            attachment.until_the_end.also(model.register_forward_post_hook(_check_outputs).remove)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
         # `load_best_model_at_end` comes before `on_train_end`, and needs a plain model.
@@ -59,6 +67,18 @@ class AutoDPCallback(StepCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.on_epoch_end(args, state, control, **kwargs)
+
+
+def _check_outputs(model: Any, inputs: Any, outputs: Any) -> None:
+    _refuse_distributed(layers.tensors_in(outputs))
+
+
+def _refuse_distributed(values: Iterable[Tensor]) -> None:
+    if any(value.is_dist() for value in values):
+        raise ValueError(
+            "The model has or makes distributed tensors, on which the trainer's DataParallel crashes. Use dense "
+            "tensors, or train in a loop of your own with sharded_data_parallel."
+        )
 
 
 def refuse_other_parallelism(args: Any, optimizer: Any = None) -> None:

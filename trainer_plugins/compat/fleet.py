@@ -76,6 +76,5 @@ def start_on_one_rank() -> None:
 
 def silence_data_parallel(wrapper: Any, patches: Patches) -> None:
     """Keeps `DataParallel` from reducing gradients, and the trainer from reducing those of `wrapper.parameters()`."""
-    if isinstance(wrapper, paddle.DataParallel):
-        patches.set(wrapper, "grad_need_sync", False)
-        patches.wrap(wrapper, "parameters", lambda *args, **kwargs: [])
+    patches.set(wrapper, "grad_need_sync", False)
+    patches.wrap(wrapper, "parameters", lambda *args, **kwargs: [])

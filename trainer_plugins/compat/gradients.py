@@ -87,11 +87,6 @@ def after_accumulation(params: Sequence[Tensor], method: Callable[[int], None]) 
         param._register_backward_hook(partial(call, index))
 
 
-def discard(gradient: Tensor) -> None:
-    """In a gradient hook, keeps it from its parameter. If an earlier hook replaced it, the original still arrives."""
-    gradient._clear_data()
-
-
 def after_backward(hook: Callable[[], None]) -> None:
     """Calls `hook` once, when the running backward pass ends. Reentrant recompute runs a pass of its own."""
     core.eager._add_backward_final_hook(hook)

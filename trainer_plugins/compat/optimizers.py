@@ -12,6 +12,7 @@ from paddle.optimizer import Optimizer
 from trainer_plugins.compat.tensors import Tensor
 
 APPLY = "_apply_optimize"  # every wrapper and every `step` hands its gradients to this method
+CREATE_STATE = "_create_accumulators"
 _REPLACED = (APPLY, "_create_optimization_pass", "append_regularization_ops")
 _ABSENT = object()
 
@@ -41,6 +42,11 @@ def merges_groups(optimizer: Any) -> bool:
 def is_look_ahead(wrapper: Any) -> bool:
     """After the inner step, it moves the parameters that it finds a gradient on, and never reads that gradient."""
     return isinstance(wrapper, paddle.incubate.LookAhead)
+
+
+def updates_by_itself(wrapper: Any) -> bool:
+    """Whether it is a wrapper that never calls its optimizer's step, as the one of `dist.shard_optimizer`."""
+    return isinstance(wrapper, Optimizer) and "_inner_opt" in vars(wrapper) and type(wrapper).step is Optimizer.step
 
 
 def groups(optimizer: Optimizer, merged: bool) -> list[Group]:

@@ -66,7 +66,7 @@ def declared(optimizer: Optimizer, group: Group, param: Tensor) -> list[Slot]:
     probe = object.__new__(type(optimizer))
     vars(probe).update(vars(optimizer), _add_accumulator=accumulator, _create_master_weight=master)
     setattr(probe, _created_name(optimizer), set())
-    probe._create_accumulators(current_block(), group.argument([param]))
+    type(probe)._create_accumulators(probe, current_block(), group.argument([param]))
     return found
 
 

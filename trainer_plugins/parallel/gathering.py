@@ -104,12 +104,17 @@ class Gatherer:
             self._until_step.update(used)
         frozen = [key for key in used if key[0].params[0].stop_gradient]
         sources = [tensor for tensor in inputs if not tensor.stop_gradient and not tensor.is_leaf]
-        begun, ended = False, 0
+        begun: set[int] = set()  # the outputs that have their gradient
+        ended = 0
 
-        def begin(_: Tensor) -> None:
-            nonlocal begun
-            if not begun and self._keys:
-                begun = True
+        def begin(output: int, _: Tensor) -> None:
+            nonlocal ended
+            first = not begun or output in begun  # a retained graph may run again
+            if first:
+                begun.clear()
+                ended = 0
+            begun.add(output)
+            if first and self._keys:
                 for key in used:
                     self._until_gradient[key] += 1
                     key[0].need(key[1])
@@ -121,9 +126,9 @@ class Gatherer:
                 self._until_gradient.subtract(frozen)
                 self._drop_unused(frozen)
 
-        for tensor in outputs:
+        for output, tensor in enumerate(outputs):
             if not tensor.stop_gradient and not tensor.is_leaf:
-                tensor.register_hook(begin)
+                tensor.register_hook(partial(begin, output))
         for tensor in sources if frozen else ():
             tensor.register_hook(end)
 

@@ -14,10 +14,12 @@ from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.parallel.options import Parallel
 
 
-def mesh_step(optimizer: Optimizer, groups: Sequence[Group], parallel: Parallel, bucket_bytes: int) -> None:
+def mesh_step(optimizer: Optimizer, groups: Sequence[Group], parallel: Parallel, bucket_bytes: int) -> list[Tensor]:
+    """Returns the parameters that had a gradient on any rank."""
     ranks, axis, flag = parallel.ranks, parallel.axis, optimizers.take_overflow(optimizer)
     if flag is not None:
         optimizers.report_overflow(optimizer, bool(ranks.total(np.array([bool(flag)]))[0]))
+    updated = []
     for number, group in enumerate(groups):
         found = [None if param.stop_gradient else gradients.of(param) for param in group.params]
         # Whether a gradient is Partial is agreed too, since a rank that lacks it has to take part in the same way.
@@ -32,6 +34,8 @@ def mesh_step(optimizer: Optimizer, groups: Sequence[Group], parallel: Parallel,
                     terms.append(tensors.local(pairs[-1][1]))
         _sum_in_buckets(terms, ranks, bucket_bytes)
         optimizers.stock_apply(optimizer, group, number, pairs)
+        updated += [param for param, _ in pairs]
+    return updated
 
 
 def _term(param: Tensor, gradient: Tensor | None, partial: bool, parallel: Parallel) -> Tensor:

@@ -16,6 +16,7 @@ class Parallel:
     axis: str
     model: Layer
     excluded: frozenset[str]  # the parameters that stay whole, by name
+    wrapped: bool  # whether the trainer has put its `DataParallel` around the model
 
 
 def check_level(level: Any) -> int:

@@ -18,9 +18,16 @@ class ShardedGradients(TakenGradients):
     """Reducing only adds, so a block may be reduced again for a late gradient, or early because another rank asks."""
 
     def __init__(
-        self, params: Sequence[Tensor], form: str, layout: Layout, sums: Sums, link: Link, schedule: Schedule
+        self,
+        params: Sequence[Tensor],
+        form: str,
+        layout: Layout,
+        sums: Sums,
+        link: Link,
+        wrapped: bool,
+        schedule: Schedule,
     ) -> None:
-        super().__init__(params, form, layout, sums, link, early=True)
+        super().__init__(params, form, layout, sums, link, wrapped)
         self._schedule = schedule
         self._reduce = [schedule.add(partial(self._serve, block)) for block in range(len(layout.blocks))]
         self._waiting: dict[int, Tensor] = {}
@@ -57,7 +64,7 @@ class ShardedGradients(TakenGradients):
         block = self.layout.blocks[place.block]
         if place.block not in self._waiting:
             self._waiting[place.block] = self._link.zeros(block.size, self.form)
-        tensors.view(self._waiting[place.block], place.start, place.length).add_(values)
+        tensors.view(self._waiting[place.block], place.start, place.length).add_(tensors.flat(values))
         self._arrived[index] = True
         if self._arrived[block.params].all():
             self._arrived[block.params] = False

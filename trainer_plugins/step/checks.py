@@ -72,6 +72,11 @@ def check_no_stock_plugin(optimizer: Any) -> None:
 
 def check_wrappers(optimizer: Any, options: Options) -> None:
     for wrapper in optimizers.chain(optimizer):
+        if optimizers.updates_by_itself(wrapper):
+            raise ValueError(
+                "The optimizer of dist.shard_optimizer updates by itself, and would bypass this step. Use the plain "
+                "optimizer: sharding levels 1 to 3 do the work of its stages."
+            )
         if optimizers.is_look_ahead(wrapper) and options.parallel and options.parallel.level == 3:
             raise ValueError("LookAhead works on whole weights. Train at a sharding level of 2 or less.")
 

@@ -17,10 +17,19 @@ from trainer_plugins.step.options import Offload
 _DEFAULTS = {"sharding_level": 0, "offload": False, "exclude_layer": None, "sharding_mesh_dim": "dp"}
 
 
-def start(model: Layer, optimizer: Any, ranks: Ranks, axis: str, level: Any, exclude: Any, **others: Any) -> Attachment:
+def start(
+    model: Layer,
+    optimizer: Any,
+    ranks: Ranks,
+    axis: str,
+    level: Any,
+    exclude: Any,
+    wrapped: bool,
+    **others: Any,
+) -> Attachment:
     def attach() -> Attachment:
         refuse_sparse(model)
-        parallel = Parallel(check_level(level), ranks, axis, model, excluded_parameters(model, exclude))
+        parallel = Parallel(check_level(level), ranks, axis, model, excluded_parameters(model, exclude), wrapped)
         return configure(optimizer, parallel=parallel, **others)
 
     if earlier := attachment_of(optimizer):
@@ -62,7 +71,8 @@ def sharded_data_parallel(
         model = paddle.DataParallel(model, find_unused_parameters=True, group=ranks.group)
     else:
         level, exclude = settings["sharding_level"], settings["exclude_layer"]
-        start(model, optimizer, ranks, axis, level, exclude, **({"offload": offload} if offload else {})).prepare()
+        others = {"offload": offload} if offload else {}
+        start(model, optimizer, ranks, axis, level, exclude, wrapped=False, **others).prepare()
     return model, optimizer
 
 

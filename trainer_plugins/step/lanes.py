@@ -85,18 +85,18 @@ class Lanes:
     def _gradients_of(self, plan: LanePlan) -> Gradients:
         params, form, layout, link = plan.settings.params, plan.traits.gradient, plan.layout, self._link
         sum_dtype, takes = plan.traits.host_sum, self._plan.options.takes_gradients
-        early = takes and self._schedule is not None
+        wrapped = takes and bool(self._plan.options.parallel and self._plan.options.parallel.wrapped)
         if self._schedule and plan.traits.level >= 2:
             sums = HostSums(layout, sum_dtype, False, link) if sum_dtype else Sums(layout, form, False, link)
-            return ShardedGradients(params, form, layout, sums, link, self._schedule)
+            return ShardedGradients(params, form, layout, sums, link, wrapped, self._schedule)
         if sum_dtype:
-            return TakenGradients(params, form, layout, HostSums(layout, sum_dtype, True, link), link, early)
+            return TakenGradients(params, form, layout, HostSums(layout, sum_dtype, True, link), link, wrapped)
         if not self._is_flat(plan):
             return Gradients(params, form, link)
         # The backward pass cannot add into a flat view a gradient that is distributed, or that `master_grad` widens
         # afterwards. Flat views meet those with a new layout, which would lose what other lanes have taken by then.
         if self._plan.distributed or form != gradients.expected_dtype(params[0]) or takes:
-            return TakenGradients(params, form, layout, Sums(layout, form, True, link), link, early)
+            return TakenGradients(params, form, layout, Sums(layout, form, True, link), link, wrapped)
         return FlatGradients(params, form, layout, link)
 
     def _update(self, plan: LanePlan, lane: Lane) -> HostUpdate | DeviceUpdate:

@@ -1,9 +1,11 @@
 """The methods of the optimizer, its wrappers, the model and the scaler that the step replaces."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from trainer_plugins.compat import gradients, optimizers, scalers, slots
+from trainer_plugins.compat import callers, gradients, optimizers, scalers, slots
+from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.parallel.mesh_step import mesh_step
 from trainer_plugins.patches import Patches
 from trainer_plugins.step import checks
@@ -22,6 +24,7 @@ class Methods:
         self._patches = Patches()
         self._groups_to_skip = 0
         self._unscaled = False
+        self._averaged: list[Tensor] = []  # the parameters that had a gradient on any rank of a mesh
 
     def install(self) -> None:
         optimizer, wrap = self._optimizer, self._patches.wrap
@@ -34,7 +37,9 @@ class Methods:
             if hasattr(type(link), "clear_grad"):
                 wrap(link, "clear_grad", self._clear_grad)
             if optimizers.is_look_ahead(link):
-                wrap(link, optimizers.APPLY, self._look_ahead)
+                wrap(link, optimizers.APPLY, partial(self._look_ahead, link))
+        if (parallel := self._attachment.options.parallel) and not parallel.wrapped:
+            wrap(optimizer, optimizers.CREATE_STATE, self._create_state)
         wrap(optimizer, "clear_gradients", self._clear_grad)
         wrap(optimizer, "state_dict", self._state_dict)
         for name in ("set_state_dict", "load_state_dict"):
@@ -61,9 +66,10 @@ class Methods:
         return [lane.gradients for lane in step.lanes if lane.gradients.taken] if step and not step.released else []
 
     def _run(self, step: Step) -> None:
-        options = self._attachment.options
+        options, self._averaged = self._attachment.options, []
         if step.plan.on_mesh and options.parallel:
-            return mesh_step(self._optimizer, step.plan.groups, options.parallel, options.bucket_bytes)
+            self._averaged = mesh_step(self._optimizer, step.plan.groups, options.parallel, options.bucket_bytes)
+            return
         unscaled, self._unscaled = self._unscaled, False
         # In a plain loop nobody has told us of the scaler, and it cannot have seen the gradients that we took.
         if not unscaled and self._taken() and (scaler := scalers.calling()):
@@ -79,9 +85,19 @@ class Methods:
         if isinstance(params_grads, dict):
             self._groups_to_skip = len(optimizers.group_sizes(self._optimizer)) - 1
 
-    def _look_ahead(self, original: Callable[..., None], loss: Any, startup_program: Any, params_grads: Any) -> None:
-        taken = [(param, param.detach()) for gradients in self._taken() for param in gradients.held_parameters()]
-        original(loss, startup_program, [*params_grads, *taken])
+    def _look_ahead(self, wrapper: Any, original: Any, loss: Any, startup_program: Any, params_grads: Any) -> None:
+        """It has its own overflow flag, which the scaler reads, and knows only of gradients that it finds."""
+        if (flag := optimizers.take_overflow(self._optimizer)) is not None:
+            optimizers.report_overflow(wrapper, bool(flag))
+        seen = {id(param) for param, _ in params_grads}
+        others = [*self._averaged, *(param for taken in self._taken() for param in taken.held_parameters())]
+        original(loss, startup_program, [*params_grads, *((p, p.detach()) for p in others if id(p) not in seen)])
+
+    def _create_state(self, original: Callable[..., None], *args: Any) -> None:
+        """This is the first that we see of a wrapper which was put on afterwards and bypasses the step."""
+        if wrapper := callers.find(optimizers.updates_by_itself):
+            checks.check_wrappers(wrapper, self._attachment.options)
+        original(*args)
 
     def _clear_grad(self, original: Callable[..., None], set_to_zero: bool = True) -> None:
         step = self._attachment.step

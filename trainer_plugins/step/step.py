@@ -49,8 +49,8 @@ class Step:
 
     def _run(self) -> None:
         present = self._gradients()
-        self._create_state(present)
         scales = self._clipper.scales_for(present)
+        self._create_state(present)  # as stock does: after the clip, and even on an overflow
         if scales is None:  # overflow: the scaler backs off and no state moves
             return
         ready = self.link.mark() if self.plan.options.offload else None

@@ -21,7 +21,7 @@ class HostSums(Sums):
         self._link, self._capacity = link, min(layout.capacity, max(block.size for block in layout.blocks))
         self._known: set[Span] = set()
         self._current: set[Span] = set()
-        self._coming: deque[tuple[Transfer, Callable[[], None] | None]] = deque()
+        self._coming: deque[tuple[Transfer, Callable[[], None] | None, Tensor]] = deque()
         self._spare: deque[Tensor] = deque()
 
     def add(self, span: Span, values: Tensor) -> None:
@@ -29,7 +29,8 @@ class HostSums(Sums):
         self._known.add(span)
         self._current.add(span)
         for part in span.cut(self._capacity):
-            self._bring(self.column.view(part), tensors.view(values, part.start - span.start, part.length), first)
+            source = tensors.view(values, part.start - span.start, part.length)
+            self._bring(self.column.view(part), source, first, values)
 
     def include(self, span: Span) -> None:
         self._known.add(span)
@@ -45,7 +46,8 @@ class HostSums(Sums):
         self._wait(0)
         self._current.clear()
 
-    def _bring(self, target: Tensor, source: Tensor, first: bool) -> None:
+    def _bring(self, target: Tensor, source: Tensor, first: bool, whole: Tensor) -> None:
+        """Holds `whole` meanwhile: the backward pass overwrites a tensor that nobody holds, whatever views it has."""
         link = self._link
         if not link.remote:
             return _add(target, source, first)
@@ -54,7 +56,7 @@ class HostSums(Sums):
         if not first or source.dtype != target.dtype:
             landing = tensors.view(self._next_spare(tensors.dtype_name(source.dtype)), 0, source.shape[0])
             then = partial(_add, target, landing, first)
-        self._coming.append((link.download([(landing, source)], link.mark()), then))
+        self._coming.append((link.download([(landing, source)], link.mark()), then, whole))
 
     def _next_spare(self, dtype: str) -> Tensor:
         """Buffers take turns, and with fewer copies under way than buffers the oldest is free."""
@@ -67,7 +69,7 @@ class HostSums(Sums):
 
     def _wait(self, leaving: int) -> None:
         while len(self._coming) > leaving:
-            transfer, then = self._coming.popleft()
+            transfer, then, _ = self._coming.popleft()
             transfer.wait()
             if then:
                 then()

@@ -1,7 +1,7 @@
 """Buffers in which gradients add up after they have been taken from their parameters."""
 
 from trainer_plugins.buckets import Layout, Span
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.tensors import Tensor, flat
 from trainer_plugins.storage.columns import Blocks
 from trainer_plugins.storage.link import Link
 
@@ -14,7 +14,7 @@ class Sums:
         self.column = Blocks([link.zeros(length, dtype, on_host) for length in lengths], whole)
 
     def add(self, span: Span, values: Tensor) -> None:
-        self.column.view(span).add_(values)
+        self.column.view(span).add_(flat(values))
 
     def include(self, span: Span) -> None:
         """After `finish`: other code is about to write there."""

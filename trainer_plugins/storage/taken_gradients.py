@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainer_plugins.buckets import Layout
-from trainer_plugins.compat import gradients, meshes, tensors
+from trainer_plugins.compat import gradients, meshes
+from trainer_plugins.compat.taking import Taker
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.storage.columns import Blocks
 from trainer_plugins.storage.gradients import Gradients
@@ -14,24 +15,19 @@ from trainer_plugins.storage.sums import Sums
 
 
 class TakenGradients(Gradients):
-    """A parameter that has had a gradient keeps one, of zeros, until `clear(False)`: that is the stock rule.
-
-    `early` takes a gradient before it reaches its parameter, where even a silenced `DataParallel` would hold on to it.
-    Gradient hooks that are registered later then miss it.
-    """
+    """A parameter that has had a gradient keeps one, of zeros, until `clear(False)`: that is the stock rule."""
 
     column: Blocks
     taken = True
 
     def __init__(
-        self, params: Sequence[Tensor], form: str, layout: Layout, sums: Sums, link: Link, early: bool
+        self, params: Sequence[Tensor], form: str, layout: Layout, sums: Sums, link: Link, wrapped: bool
     ) -> None:
         super().__init__(params, form, link)
         self.layout, self.sums, self.column = layout, sums, sums.column
         self.held = np.zeros(len(params), bool)
         self._released = False
-        self._intercepted: set[int] = set()
-        self._hooks = gradients.before_accumulation(params, self._intercept) if early else []
+        self._taker = Taker(params, wrapped)
         gradients.after_accumulation(params, self._on_gradient)
 
     def collect(self) -> np.ndarray:
@@ -65,31 +61,16 @@ class TakenGradients(Gradients):
 
     def release(self) -> None:
         self._released = True
-        while self._hooks:
-            self._hooks.pop().remove()
+        self._taker.release()
         self.clear(set_to_zero=True)
         self.sums.column.free()
 
     def _on_gradient(self, index: int) -> None:
-        if not self._released:
+        if not self._released and not self._taker.busy:
             self._arrive(index)
 
-    def _intercept(self, index: int, gradient: Tensor | None) -> None:
-        if gradient is not None and not self.main:
-            self._take_own(index)  # one that was assigned by hand
-            self._take(index, gradient)
-            gradients.discard(gradient)
-            self._intercepted.add(index)
-
     def _arrive(self, index: int) -> None:
-        if index in self._intercepted:
-            self._intercepted.remove(index)
-            gradients.clear(self.params[index], set_to_zero=False)
-        else:
-            self._take_own(index)
-
-    def _take_own(self, index: int) -> None:
-        if (gradient := gradients.of(self.params[index])) is not None:
+        if (gradient := self._taker.find(index)) is not None:
             self._take(index, gradient)
 
     def _take(self, index: int, gradient: Tensor) -> None:
@@ -98,11 +79,10 @@ class TakenGradients(Gradients):
                 f"The gradient of {self.params[index].name} is sparse, so it cannot be offloaded or sharded. "
                 "Make it dense, or train without --offload_gradients and at a sharding level of 0."
             )
-        gradient = meshes.own_gradient(self.params[index], gradient, self.axis)
+        own = meshes.own_gradient(self.params[index], gradient, self.axis)
         self.held[index] = self.pending = True
-        values = gradient.contiguous() if self._fits(gradient) else gradient.astype(self.form).contiguous()
-        values = tensors.flat(values)
-        gradients.clear(self.params[index], set_to_zero=False)
+        values = own.contiguous() if self._fits(own) else own.astype(self.form).contiguous()
+        self._taker.take(index, gradient)
         self._add(index, values)
 
     def _add(self, index: int, values: Tensor) -> None:

@@ -1,0 +1,71 @@
+"""Takes gradients from their parameters, so that nothing but the taker keeps their memory.
+
+Even a silenced `DataParallel` keeps the last gradient that its hook saw on each parameter, so it is shown a decoy.
+Paddle 3 can run that hook a second time. On Paddle 2 the decoy has to arrive in the gradient's place.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import paddle
+
+from trainer_plugins.compat import gradients, meshes, tensors, versions
+from trainer_plugins.compat.tensors import Tensor
+
+
+class Taker:
+    """`wrapped` says that the trainer's `DataParallel` has hooks on the parameters."""
+
+    def __init__(self, params: Sequence[Tensor], wrapped: bool) -> None:
+        self._params = params
+        self._again = wrapped and not versions.is_paddle_2()
+        self._swapped: dict[int, tuple[Tensor, Tensor]] = {}  # a gradient and its decoy
+        self._swaps = _swap_hooks(params, self._swapped) if wrapped and not self._again else []
+        self.busy = False  # while it is, the parameter's backward hooks are looking at a decoy
+
+    def find(self, index: int) -> Tensor | None:
+        """The gradient that has just arrived."""
+        found = gradients.of(self._params[index])
+        if index not in self._swapped:
+            return found
+        gradient, decoy = self._swapped.pop(index)
+        if found is None or found.data_ptr() != decoy.data_ptr():
+            raise RuntimeError(
+                f"A gradient hook was registered on {self._params[index].name} after training began, which with "
+                "offloaded or sharded gradients needs Paddle 3. Register it before train()."
+            )
+        return gradient
+
+    def take(self, index: int, gradient: Tensor) -> None:
+        """Clearing the parameter's `gradient` itself would empty it for a hook or a `PyLayer` that shares it."""
+        param = self._params[index]
+        if gradients.has_main_grad(param):
+            param.main_grad = None
+            return
+        if self._again:
+            param._copy_gradient_from(paddle.empty([1], gradient.dtype))
+            self.busy = True
+            try:
+                param._apply_backward_hook()
+            finally:
+                self.busy = False
+        else:
+            param._copy_gradient_from(meshes.like(gradient, tensors.shaped(gradient, tensors.own_shape(gradient))))
+        param.clear_gradient(False)
+
+    def release(self) -> None:
+        while self._swaps:
+            self._swaps.pop()()
+
+
+def _swap_hooks(params: Sequence[Tensor], swapped: dict[int, tuple[Tensor, Tensor]]) -> list[Callable[[], object]]:
+    """Returns the functions that remove them."""
+
+    def swap(index: int, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or not tensors.has_memory(gradient) or gradients.of(params[index]) is not None:
+            return None
+        swapped[index] = gradient, paddle.zeros([1], gradient.dtype)
+        return swapped[index][1]
+
+    plain = ((index, param) for index, param in enumerate(params) if not gradients.has_main_grad(param))
+    return [param.register_hook(partial(swap, index)).remove for index, param in plain]
