@@ -138,7 +138,8 @@ def look_ahead_refused(folder):
 
 
 def with_shard_optimizer(first, folder):
-    def wrap(model, optimizer):
+    def wrap(model, _):
+        optimizer = paddle.optimizer.SGD(0.1, model.parameters())  # shard_optimizer does not take Momentum
         model, optimizer = sharded_data_parallel(model, dist.shard_optimizer(optimizer) if first else optimizer)
         return model, dist.shard_optimizer(optimizer)
 
