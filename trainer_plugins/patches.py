@@ -1,9 +1,17 @@
 """Methods replaced on single objects, in a way that can be undone."""
 
 from collections.abc import Callable
+from inspect import isfunction
 from typing import Any
 
 _ABSENT = object()
+_OVER_THE_CLASS = "wraps_the_method_of_the_class"
+
+
+def foreign_names(owner: Any) -> set[str]:
+    """The names that other code has set on `owner` itself, whether or not one of our wrappers now covers them."""
+    own = vars(owner).items()
+    return {name for name, value in own if not (isfunction(value) and getattr(value, _OVER_THE_CLASS, False))}
 
 
 class Patches:
@@ -20,6 +28,7 @@ class Patches:
         def method(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs) if in_force else original(*args, **kwargs)
 
+        setattr(method, _OVER_THE_CLASS, name not in foreign_names(owner))
         self.set(owner, name, method, in_force)
 
     def set(self, owner: Any, name: str, value: Any, in_force: list[bool] | None = None) -> None:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
-from trainer_plugins.compat.optimizers import Optimizer
+from trainer_plugins.compat.optimizers import APPLY, Optimizer
+from trainer_plugins.patches import foreign_names
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ _HARMLESS = {"state_dict", "set_state_dict", "load_state_dict", "clear_grad", "z
 
 def rule_for(optimizer: Optimizer) -> Rule:
     """The rule of the nearest listed class, unless a subclass or the instance replaces a part of its update."""
-    own = {name for name in vars(optimizer) if name.startswith("_") and name != "_apply_optimize"}
+    own = {name for name in foreign_names(optimizer) if name.startswith("_") and name != APPLY}
     for kind in type(optimizer).__mro__:
         if kind.__name__ in RULES and kind.__module__.startswith(_HOMES):
             changed = sorted(name for name in own - _HARMLESS if callable(getattr(kind, name, None)))
