@@ -43,12 +43,14 @@ class Taker:
             param.main_grad = None
             return
         if self._again:
-            param._copy_gradient_from(paddle.empty([1], gradient.dtype))
+            param._copy_gradient_from(paddle.empty([1], param.dtype))
             self.busy = True
             try:
                 param._apply_backward_hook()
             finally:
                 self.busy = False
+        elif gradient.dtype != param.dtype:  # Paddle's `master_grad` has cast it, and the parameter would refuse it
+            param._copy_gradient_from(paddle.empty([1], param.dtype))
         else:
             param._copy_gradient_from(meshes.like(gradient, tensors.shaped(gradient, tensors.own_shape(gradient))))
         param.clear_gradient(False)
