@@ -87,7 +87,8 @@ class Awkward(nn.Layer):
 
     def forward(self, x, both=True):
         hidden = self.late(self.norm(x)) @ self.first
-        return (hidden @ self.second if both else hidden).square().mean()
+        # Without the offset, the gradient of the norm's bias would be zero but for rounding.
+        return ((hidden @ self.second if both else hidden) - 1).square().mean()
 
     def generate(self, passes):
         with paddle.no_grad():
