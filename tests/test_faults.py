@@ -159,15 +159,16 @@ def test_nothing_grows_in_two_thousand_steps(npu, tmp_path):
     def look(state, **_):
         if state.global_step in (200, 2000):
             gc.collect()
-
             seen.append((process.memory_info().rss, emu.live_bytes(), process.num_fds(), process.num_threads()))
 
     trainer = make_trainer(
         tmp_path, callbacks=[Calls(on_step_end=look)], **everything(tmp_path, max_steps=2000, save_steps=150)
     )
     trainer.train_dataset.rows = np.tile(trainer.train_dataset.rows, (50, 1))  # one epoch, so one data loader
+    loader = trainer.get_train_dataloader()
+    loader.use_buffer_reader = False  # its thread puts the next batch on the device at a moment of its own
+    trainer.get_train_dataloader = lambda: loader
     trainer.train()
     (rss, *counts), (later_rss, *later_counts) = seen
-    print(seen)
     assert later_rss - rss < 2**21
-    assert all(later <= earlier for earlier, later in zip(counts, later_counts, strict=True))
+    assert all(later <= earlier for earlier, later in zip(counts, later_counts, strict=True)), seen
