@@ -11,15 +11,24 @@ os.environ.update(emulated_device.environment())
 import paddle
 
 
+def use(device):
+    """In both modes: `enable_static` goes back to the device that was set when dynamic mode last began."""
+    paddle.set_device(device)
+    if paddle.in_dynamic_mode():
+        paddle.enable_static()
+        paddle.set_device(device)
+        paddle.disable_static()
+
+
 @pytest.fixture(autouse=True)
 def cpu():
-    paddle.set_device("cpu")
+    use("cpu")
     # The trainer fills this once a process, with generators of whichever device it then has.
     paddle.distributed.fleet.meta_parallel.get_rng_state_tracker().reset()
 
 
 @pytest.fixture
 def npu(cpu):
-    paddle.set_device("npu")
+    use("npu")
     yield
     paddle.set_device("cpu")

@@ -54,6 +54,12 @@ def test_the_table_has_versions_and_reasons(capfd):
     assert lines[-1] == "Passed: 1 same, 1 skipped."
 
 
+def test_static_programs_run_on_the_device_that_was_asked_for(npu, check):
+    emu.reset_counters()
+    assert check("cpu", "static")[0] == 0
+    assert not any(emu.counters().values())
+
+
 def test_a_wrong_result_fails(check, monkeypatch):
     apply = HostUpdate.apply
 

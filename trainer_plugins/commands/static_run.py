@@ -31,8 +31,10 @@ def train(dtype: str, rewrites: Sequence[str], split_batch: bool = False) -> Run
         raise Unavailable(f"needs Paddle 3, and this is {paddle.__version__}") from error
     ranks, gauge, starts, losses = collectives.world(), Gauge(), [], []
     batches = np.random.default_rng(0).normal(size=(_STEPS, ranks.count * _ROWS, _WIDTH)).astype("float32")
+    device = paddle.get_device()
     paddle.enable_static()
     try:
+        paddle.set_device(device)  # static mode begins on the device that Paddle chose when it was imported
         main, startup, loss = _programs(dtype)
         for name in rewrites:
             report = getattr(import_module("trainer_plugins.static"), name)(main, startup)
