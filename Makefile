@@ -60,6 +60,7 @@ lint: $(ENV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: $(ENV) $(PEERS)
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -14,7 +14,7 @@ import pytest
 
 from tests import emulated_device as emu
 from tests.support import TINY, assert_close, llama, outcome, train
-from trainer_plugins.kernels.norms import squared_norms
+from trainer_plugins.kernels.norm_loop import squared_norms
 
 TOUCHES = {
     "read": lambda address: ctypes.string_at(address, 4),

@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from trainer_plugins.step.attachment import attachment_of
+from trainer_plugins.training.run import run_of
 
 ROOT = Path(__file__).parent.parent
 
@@ -14,7 +14,7 @@ def test_the_script_learns_to_count_with_our_step(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (script,), names = blocks("python"), {}
     exec(script, names)
-    assert attachment_of(names["trainer"].optimizer).options.offload
+    assert run_of(names["trainer"].optimizer).placement.offload
     assert names["trainer"].evaluate(names["counting"])["eval_loss"] < 1  # chance is 3.5
 
 

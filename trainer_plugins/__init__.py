@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from trainer_plugins.callbacks.flatten import NpuFlattenCallback
     from trainer_plugins.callbacks.offload import OffloadCallback
     from trainer_plugins.nlp import Trainer, TrainingArguments
-    from trainer_plugins.step.attachment import in_auto_dp_mode
-    from trainer_plugins.step.data_parallel import sharded_data_parallel
     from trainer_plugins.trainer import TrainerMixin
+    from trainer_plugins.training.plain_loop import sharded_data_parallel
+    from trainer_plugins.training.run import in_auto_dp_mode
 
 __all__ = [
     "AutoDPCallback",
@@ -27,8 +27,8 @@ __all__ = [
 
 _MODULES = {
     "AutoDPCallback": "callbacks.auto_dp",
-    "in_auto_dp_mode": "step.attachment",
-    "sharded_data_parallel": "step.data_parallel",
+    "in_auto_dp_mode": "training.run",
+    "sharded_data_parallel": "training.plain_loop",
     "NpuFlattenCallback": "callbacks.flatten",
     "OffloadCallback": "callbacks.offload",
     "TrainerMixin": "trainer",
@@ -44,6 +44,6 @@ def __getattr__(name: str) -> Any:
     module = _MODULES.get(name) or _TRAINER_MODULES[_versions.require_trainer(*_TRAINER_MODULES)[0]]
     with _versions.naming_versions():
         found = getattr(import_module(f"{__name__}.{module}"), name)
-    if module.startswith("step."):  # these need no trainer, whose import would give the warning
+    if module.startswith("training."):  # these need no trainer, whose import would give the warning
         _versions.warn_if_untested()
     return found

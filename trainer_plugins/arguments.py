@@ -6,8 +6,7 @@ from typing import Any
 from trainer_plugins.callbacks import auto_dp, offload
 from trainer_plugins.callbacks.flatten import NpuFlattenCallback
 from trainer_plugins.compat.packages import Package
-from trainer_plugins.parallel.options import check_level
-from trainer_plugins.step.options import DEFAULT_BUCKET_MB, check_bucket
+from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB, check_bucket, check_level
 
 _CALLBACKS = {
     "offload_optimizer": offload.OffloadCallback,

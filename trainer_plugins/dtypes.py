@@ -1,5 +1,7 @@
 """Element types, by Paddle's names, as NumPy sees them."""
 
+from functools import cache
+
 import ml_dtypes
 import numpy as np
 
@@ -17,6 +19,7 @@ def stored(dtype: str) -> np.dtype:
     return np.dtype("uint16" if dtype == "bfloat16" else dtype)
 
 
+@cache
 def itemsize(dtype: str) -> int:
     return stored(dtype).itemsize
 

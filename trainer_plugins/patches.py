@@ -1,6 +1,7 @@
 """Methods replaced on single objects, in a way that can be undone."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from inspect import isfunction
 from typing import Any
 
@@ -8,32 +9,42 @@ _ABSENT = object()
 _OVER_THE_CLASS = "wraps_the_method_of_the_class"
 
 
-def foreign_names(owner: Any) -> set[str]:
-    """The names that other code has set on `owner` itself, whether or not one of our wrappers now covers them."""
-    own = vars(owner).items()
-    return {name for name, value in own if not (isfunction(value) and getattr(value, _OVER_THE_CLASS, False))}
+def is_foreign(owner: object, name: str) -> bool:
+    """Whether other code has set `name` on `owner` itself, whether or not one of our wrappers now covers it."""
+    value = vars(owner).get(name, _ABSENT)
+    return value is not _ABSENT and not (isfunction(value) and getattr(value, _OVER_THE_CLASS, False))
+
+
+@dataclass
+class _Patch:
+    owner: object
+    name: str
+    before: object
+    value: object = None
+    in_force: bool = True
 
 
 class Patches:
     def __init__(self) -> None:
-        self._made: list[tuple[Any, str, Any, Any, list[bool]]] = []
+        self._made: dict[tuple[int, str], _Patch] = {}
         self._others: list[Callable[[], object]] = []
 
-    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         """From now on `owner.name(...)` calls `wrapper(original, ...)`. A second call for one method does nothing."""
-        if any(made[0] is owner and made[1] == name for made in self._made):
+        if (id(owner), name) in self._made:
             return
-        original, in_force = getattr(owner, name), [True]
+        original = getattr(owner, name)
 
         def method(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs) if in_force else original(*args, **kwargs)
+            return wrapper(original, *args, **kwargs) if patch.in_force else original(*args, **kwargs)
 
-        setattr(method, _OVER_THE_CLASS, name not in foreign_names(owner))
-        self.set(owner, name, method, in_force)
+        setattr(method, _OVER_THE_CLASS, not is_foreign(owner, name))
+        self.set(owner, name, method)
+        patch = self._made[id(owner), name]
 
-    def set(self, owner: Any, name: str, value: Any, in_force: list[bool] | None = None) -> None:
-        self._made.append((owner, name, vars(owner).get(name, _ABSENT), value, in_force or []))
-        vars(owner)[name] = value
+    def set(self, owner: object, name: str, value: object) -> None:
+        patch = self._made.setdefault((id(owner), name), _Patch(owner, name, vars(owner).get(name, _ABSENT)))
+        patch.value = vars(owner)[name] = value
 
     def also(self, undo: Callable[[], object]) -> None:
         """Something else to call when the patches are undone."""
@@ -44,9 +55,10 @@ class Patches:
         while self._others:
             self._others.pop()()
         while self._made:
-            owner, name, before, method, in_force = self._made.pop()
-            in_force.clear()
-            if vars(owner).get(name) is method:
-                del vars(owner)[name]
-                if before is not _ABSENT:
-                    vars(owner)[name] = before
+            _, patch = self._made.popitem()
+            patch.in_force = False
+            own = vars(patch.owner)
+            if own.get(patch.name) is patch.value:
+                del own[patch.name]
+                if patch.before is not _ABSENT:
+                    own[patch.name] = patch.before

@@ -3,21 +3,25 @@
 from pathlib import Path
 from typing import Any
 
+from paddle.nn import Layer
+
 from trainer_plugins import intact
 from trainer_plugins.callbacks.auto_dp import AutoDPCallback
 from trainer_plugins.callbacks.base import StepCallback
-from trainer_plugins.compat import checkpoints, collectives, optimizers, saves, trainers, versions
-from trainer_plugins.step import checks
-from trainer_plugins.step.attachment import attachment_of
+from trainer_plugins.compat import checkpoints, collectives, saves, trainers, versions
+from trainer_plugins.compat.optimizers import AnyOptimizer
+from trainer_plugins.compat.trainer_types import Arguments
+from trainer_plugins.training.run import run_of
 
 
 class TrainerMixin:
     """Put it before a trainer class: `class MyTrainer(TrainerMixin, SFTTrainer)`. With no flag it changes nothing."""
 
-    args: Any
+    args: Arguments
     callback_handler: Any
-    model: Any
-    optimizer: Any
+    model: Layer
+    optimizer: AnyOptimizer
+    _has_checked_weights = False  # of the checkpoint that it resumes from
 
     def _uses_plugins(self) -> bool:
         return any(isinstance(callback, StepCallback) for callback in self.callback_handler.callbacks)
@@ -29,7 +33,7 @@ class TrainerMixin:
             # Each rank reads the files for itself. Where one cannot, the stock broadcast has to do.
             readable = checkpoints.has_whole_optimizer(Path(checkpoint))
             if all(collectives.world().objects(readable) if collectives.world_size() > 1 else [readable]):
-                checks.WEIGHTS_CHECKED.add(optimizers.chain(self.optimizer)[-1])
+                self._has_checked_weights = True
                 return trainers.load_optimizer_to_host(self, Path(checkpoint))
         super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
 
@@ -46,9 +50,9 @@ class TrainerMixin:
             with versions.naming_versions():
                 return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
         except BaseException:
-            attachment = self.optimizer and attachment_of(self.optimizer)
-            if attachment and not attachment.options.parallel:  # that would wait for ranks which may be gone
-                attachment.finish()
+            run = self.optimizer and run_of(self.optimizer)
+            if run and not run.parallel:  # that would wait for ranks which may be gone
+                run.finish()
             raise
 
     def _set_state_dict_in_model(self, state_dict: dict[str, Any]) -> None:

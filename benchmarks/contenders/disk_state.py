@@ -13,8 +13,8 @@ import numpy as np
 from benchmarks.contenders.paddle_adamw import Stock
 from benchmarks.shapes import Shape, count
 from trainer_plugins import OffloadCallback
-from trainer_plugins.buckets import Layout
-from trainer_plugins.pipeline import PIPELINE_ELEMENTS
+from trainer_plugins.planning.depths import PIPELINE_ELEMENTS
+from trainer_plugins.planning.layout import Layout
 
 SLOTS, SLOT_BYTES = 3, 4  # two moments and the master weights, in fp32
 

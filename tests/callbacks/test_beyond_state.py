@@ -19,7 +19,7 @@ from tests.parallel import models
 from tests.support import SMALL, Calls, assert_close, llama, make_trainer, outcome, partly_frozen, train, weights
 from tests.updates.test_optimizers import BUCKET, EVERY, FORMS, SOMETIMES
 from trainer_plugins import NpuFlattenCallback, OffloadCallback, TrainingArguments
-from trainer_plugins.step.attachment import attachment_of
+from trainer_plugins.training.run import run_of
 
 GRADIENTS = {"offload_optimizer": True, "offload_gradients": True}
 MORE = {
@@ -181,7 +181,7 @@ def test_a_directory_that_is_too_small(tmp_path):
 def test_a_failure_in_a_worker_thread_names_the_directory_and_spares_the_checkpoint(npu, tmp_path, mode):
     def break_the_file(state, optimizer, **_):
         if state.global_step == 2:
-            descriptor = attachment_of(optimizer).step.lanes[0].state.store._files[-1].fileno()
+            descriptor = run_of(optimizer).step.lanes[0].state.store._files[-1].fileno()
             os.dup2(other := os.open(f"/proc/self/fd/{descriptor}", mode), descriptor)
             os.close(other)
 
@@ -201,12 +201,12 @@ def test_a_failure_in_a_worker_thread_names_the_directory_and_spares_the_checkpo
 def test_ctrl_c_ends_the_run_and_a_kill_leaves_no_file(tmp_path):
     script = """
 import signal, sys, paddle
-from trainer_plugins.step.attachment import configure
-from trainer_plugins.step.options import Offload
+from trainer_plugins.training.run import configure
+from trainer_plugins.planning.placement import Offload, Placement
 signal.signal(signal.SIGINT, signal.default_int_handler)
 weight = paddle.create_parameter([2000, 2000], "float32")
 optimizer = paddle.optimizer.AdamW(parameters=[weight])
-configure(optimizer, offload=Offload(bucket_mb=0.25, directory=sys.argv[1]))
+configure(optimizer, lambda _: Placement(offload=Offload(bucket_mb=0.25, directory=sys.argv[1])))
 weight.sum().backward()
 optimizer.step()
 print("stepping", flush=True)
@@ -257,7 +257,7 @@ def test_unified_checkpoints_never_hold_the_state_in_ram(tmp_path):
     def resume():
         resumed._load_optimizer_and_scheduler(str(tmp_path / "checkpoint-1"))
         loops.begin(resumed.optimizer, [OffloadCallback(bucket_mb=0.25, directory=tmp_path)])
-        attachment_of(resumed.optimizer).prepare()
+        run_of(resumed.optimizer).prepare()
 
     grown.append(peak_ram_of(resume))
     assert len(grown) == 2

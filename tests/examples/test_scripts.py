@@ -18,7 +18,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from toolkit.sequences import IGNORED, Encoder, pad
 from toolkit.tasks import exchange
 
-from trainer_plugins.step.attachment import attachment_of
+from trainer_plugins.training.run import run_of
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SAMPLES = EXAMPLES / "samples"
@@ -170,7 +170,7 @@ def test_a_stock_script_needs_only_its_import_changed(root, without_the_package,
     script = tmp_path / "changed.py"
     script.write_text(source.replace(STOCK_IMPORT, "from trainer_plugins import Trainer, TrainingArguments\n"))
     _, names = run(script, f"--output_dir={tmp_path}", *STOCK_FLAGS, *flags)
-    assert (attachment_of(names["trainer"].optimizer) is not None) == bool(flags)
+    assert (run_of(names["trainer"].optimizer) is not None) == bool(flags)
     stock, changed = weights(root / "stock"), weights(tmp_path)
     assert changed.keys() == stock.keys()
     for key in stock:

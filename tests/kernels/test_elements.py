@@ -5,7 +5,7 @@ import pytest
 from trainer_plugins import dtypes
 from trainer_plugins.kernels import threads
 from trainer_plugins.kernels.elements import TOKENS, store
-from trainer_plugins.kernels.norms import squared_norms
+from trainer_plugins.kernels.norm_loop import squared_norms
 
 
 @numba.njit

@@ -32,11 +32,11 @@ def device(request, tmp_path, monkeypatch):
 def has_our_step(seen):
     """A callback that notes the options in force, since a flag that does nothing also gives the stock result."""
     from trainer_plugins.compat.trainers import TrainerCallback
-    from trainer_plugins.step.attachment import attachment_of
+    from trainer_plugins.training.run import run_of
 
     class Watch(TrainerCallback):
         def on_step_end(self, args, state, control, optimizer=None, **kwargs):
-            options = attachment_of(optimizer).step.plan.options
+            options = run_of(optimizer).step.blueprint.placement
             seen.add((options.offload is not None, options.flatten))
 
     return Watch()

@@ -1,18 +1,22 @@
 """`--auto_dp`."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import paddle
+from paddle.nn import Layer
 
-from trainer_plugins.callbacks.base import StepCallback
-from trainer_plugins.compat import collectives, fleet, layers, trainers
+from trainer_plugins.callbacks.base import StepCallback, with_common_flags
+from trainer_plugins.compat import collectives, fleet, layers
+from trainer_plugins.compat.callers import Caller
+from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.trainer_types import Arguments, Control, State
 from trainer_plugins.log import logger
 from trainer_plugins.parallel import agreement
-from trainer_plugins.parallel.options import check_level, excluded_parameters
-from trainer_plugins.step.attachment import attachment_of
-from trainer_plugins.step.data_parallel import start
+from trainer_plugins.parallel.data_parallel import excluded_parameters
+from trainer_plugins.planning.placement import check_level
+from trainer_plugins.training.plain_loop import start_on_ranks
+from trainer_plugins.training.run import Run, run_of
 
 
 class AutoDPCallback(StepCallback):
@@ -26,20 +30,22 @@ class AutoDPCallback(StepCallback):
         exclude_layer: Layers that stay whole: paths such as "llama.norm", class names, classes or the layers.
     """
 
-    def __init__(self, sharding_level: int | None = None, exclude_layer: Any = None) -> None:
+    def __init__(self, sharding_level: int | None = None, exclude_layer: object = None) -> None:
         self._level = None if sharding_level is None else check_level(sharding_level)
         self._exclude = exclude_layer
 
-    def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+    def on_init_end(
+        self, args: Arguments, state: State, control: Control, model: Layer = None, **kwargs: object
+    ) -> None:
         # The trainer's `DataParallel` comes before `on_train_begin`, and would hang on models that differ.
         self.check_models(model)
 
-    def check_models(self, model: Any) -> None:
+    def check_models(self, model: Layer) -> None:
         if collectives.world_size() > 1:
             agreement.check_same_model(collectives.world(), model)
             _refuse_distributed(model.parameters())
 
-    def _start(self, args: Any, state: Any, optimizer: Any, model: Any) -> None:
+    def _start(self, args: Arguments, optimizer: AnyOptimizer, model: Layer | None, loop: Caller | None) -> Run | None:
         refuse_other_parallelism(args, optimizer)
         if model is None:
             raise ValueError("AutoDPCallback got no model. Add it to a Trainer, or pass model=.")
@@ -48,28 +54,39 @@ class AutoDPCallback(StepCallback):
         if collectives.world_size() == 1:
             excluded_parameters(model, exclude)
             logger.info("--auto_dp: there is one rank, so nothing changes. Start more with paddle.distributed.launch.")
-            return
+            return None
         mesh = collectives.global_mesh()
         ranks = collectives.along(mesh, "dp") if mesh is not None and "dp" in mesh.dim_names else collectives.world()
         steps = getattr(args, "gradient_accumulation_steps", 1)
         agreement.check_alike(ranks, "options", [f"--gradient_accumulation_steps {steps}"])
-        trainer = trainers.calling(state)
-        wrapped = trainer is not None and isinstance(trainer.model_wrapped, paddle.DataParallel)
-        attachment = start(model, optimizer, ranks, "dp", level, exclude, wrapped, **self._common_options(args))
+        wrapper = loop.owner.model_wrapped if loop else None
+        wrapped = isinstance(wrapper, paddle.DataParallel)
+        run = start_on_ranks(
+            model,
+            optimizer,
+            lambda placement: with_common_flags(placement, args),
+            ranks=ranks,
+            axis="dp",
+            level=level,
+            exclude=exclude,
+            wrapped=wrapped,
+        )
         if wrapped:
-            fleet.silence_data_parallel(trainer.model_wrapped, attachment.until_the_end)
-            attachment.until_the_end.also(model.register_forward_post_hook(_check_outputs).remove)
+            fleet.silence_data_parallel(wrapper, run.until_the_end)
+            run.until_the_end.also(model.register_forward_post_hook(_check_outputs).remove)
+        return run
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
+    def on_epoch_end(
+        self, args: Arguments, state: State, control: Control, optimizer: AnyOptimizer = None, **kwargs: object
+    ) -> None:
         # `load_best_model_at_end` comes before `on_train_end`, and needs a plain model.
-        if control.should_training_stop and (attachment := attachment_of(optimizer)):
-            attachment.release_model()
+        if control.should_training_stop and (run := run_of(optimizer)):
+            run.release_model()
 
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.on_epoch_end(args, state, control, **kwargs)
+    on_save = on_epoch_end
 
 
-def _check_outputs(model: Any, inputs: Any, outputs: Any) -> None:
+def _check_outputs(model: Layer, inputs: object, outputs: object) -> None:
     _refuse_distributed(layers.tensors_in(outputs))
 
 
@@ -81,9 +98,9 @@ def _refuse_distributed(values: Iterable[Tensor]) -> None:
         )
 
 
-def refuse_other_parallelism(args: Any, optimizer: Any = None) -> None:
-    for mode in fleet.modes(args, optimizer):
+def refuse_other_parallelism(args: Arguments, optimizer: AnyOptimizer = None) -> None:
+    if modes := fleet.modes(args, optimizer):
         raise ValueError(
-            f"--auto_dp cannot be combined with {mode}. Remove one of them: --auto_dp_sharding_level 1, 2 and 3 "
+            f"--auto_dp cannot be combined with {modes[0]}. Remove one of them: --auto_dp_sharding_level 1, 2 and 3 "
             "do the work of --sharding stage1, stage2 and stage3."
         )

@@ -1,66 +1,101 @@
-"""What the callbacks share: the moments at which the trainer's loop reaches the step."""
+"""What the callbacks share: the moments at which the trainer's loop reaches the run."""
 
-from typing import Any
+from dataclasses import replace
 
-from trainer_plugins.callbacks.saving import Saver
+from paddle.nn import Layer
+
 from trainer_plugins.compat import fleet, trainers, versions
+from trainer_plugins.compat.callers import Caller
+from trainer_plugins.compat.optimizers import AnyOptimizer
+from trainer_plugins.compat.scalers import Scaler
+from trainer_plugins.compat.trainer_types import Arguments, Control, State
 from trainer_plugins.compat.trainers import TrainerCallback
-from trainer_plugins.step.attachment import attachment_of, configure, undoing_on_error
-from trainer_plugins.step.options import DEFAULT_BUCKET_MB
+from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB, Placement
+from trainer_plugins.training.run import Run, configure, run_of, undoing_on_error
+from trainer_plugins.training.saving import Saver
 
 
 class StepCallback(TrainerCallback):
     """Every event may arrive through several callbacks, so each does its work once and then finds it done."""
 
-    def _options(self, args: Any) -> dict[str, Any]:
-        """The fields of `Options` that this callback sets."""
+    def _place(self, placement: Placement, args: Arguments) -> Placement:
+        """The placement with this callback's part in it."""
         raise NotImplementedError
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
+    def on_train_begin(
+        self,
+        args: Arguments,
+        state: State,
+        control: Control,
+        optimizer: AnyOptimizer = None,
+        model: Layer | None = None,
+        **kwargs: object,
+    ) -> None:
         if optimizer is None:
             raise ValueError(f"{type(self).__name__} got no optimizer. Add it to a Trainer, or pass optimizer=.")
         with undoing_on_error(optimizer), versions.naming_versions():
-            self._start(args, state, optimizer, kwargs.get("model"))
-            if (attachment := attachment_of(optimizer)) and (trainer := trainers.calling(state)):
-                Saver(trainer, attachment)
+            loop = _known_loop(optimizer, state) or trainers.calling(state)
+            run = self._start(args, optimizer, model, loop)
+            if run and loop:
+                run.use_trainer(loop, trusts_state=getattr(loop.owner, "_has_checked_weights", False))
+                Saver(loop.owner, run)
 
-    def _start(self, args: Any, state: Any, optimizer: Any, model: Any) -> None:
-        for mode in fleet.modes(args, optimizer):
-            if mode not in fleet.VERIFIED:
-                raise ValueError(
-                    f"{type(self).__name__} does not work with {mode}. It works with plain data parallelism, "
-                    f"{', '.join(fleet.VERIFIED)}, and --auto_dp, whose levels 2 and 3 replace stage2 and stage3."
-                )
-        attachment = configure(optimizer, **self._common_options(args), **self._options(args))
+    def _start(self, args: Arguments, optimizer: AnyOptimizer, model: Layer | None, loop: Caller | None) -> Run | None:
+        if unverified := [mode for mode in fleet.modes(args, optimizer) if mode not in fleet.VERIFIED]:
+            raise ValueError(
+                f"{type(self).__name__} does not work with {unverified[0]}. It works with plain data parallelism, "
+                f"{', '.join(fleet.VERIFIED)}, and --auto_dp, whose levels 2 and 3 replace stage2 and stage3."
+            )
+        run = configure(optimizer, lambda placement: self._place(with_common_flags(placement, args), args))
         if model is not None:
-            attachment.use_model(model)
-        fleet.let_sync_reach_the_host(optimizer, attachment.until_the_end, attachment.options.bucket_bytes)
+            run.use_model(model)
+        fleet.let_sync_reach_the_host(optimizer, run.until_the_end, run.placement.bucket_bytes)
+        return run
 
-    def _common_options(self, args: Any) -> dict[str, Any]:
-        return {
-            "default_bucket_mb": getattr(args, "optimizer_bucket_mb", DEFAULT_BUCKET_MB),
-            "accumulates": getattr(args, "gradient_accumulation_steps", None) != 1,
-        }
-
-    def on_step_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
-        # By now every callback has set its options, and no backward pass has run.
-        if attachment := attachment_of(optimizer):
+    def on_step_begin(
+        self, args: Arguments, state: State, control: Control, optimizer: AnyOptimizer = None, **kwargs: object
+    ) -> None:
+        # By now every callback has had its say, and no backward pass has run.
+        if run := run_of(optimizer):
             with undoing_on_error(optimizer), versions.naming_versions():
-                attachment.prepare()
+                run.prepare()
 
-    def on_optimizer_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
-        if attachment := attachment_of(optimizer):
-            taken = [lane.gradients for lane in attachment.prepare().lanes if lane.gradients.taken]
-            if taken and (trainer := trainers.calling(state)) and self._is_first_in(trainer):
-                for gradients in taken:  # the trainer has divided only those that it can see
-                    gradients.factor /= trainers.late_divisor(trainer)
-            if kwargs.get("scaler") is not None:
-                attachment.use_scaler(kwargs["scaler"])
+    def on_optimizer_begin(
+        self,
+        args: Arguments,
+        state: State,
+        control: Control,
+        optimizer: AnyOptimizer = None,
+        scaler: Scaler | None = None,
+        **kwargs: object,
+    ) -> None:
+        if run := run_of(optimizer):
+            step = run.prepare()
+            if run.loop and self._is_first_in(run.loop):
+                step.divide_taken(trainers.late_divisor(run.loop.owner))
+            if scaler is not None:
+                run.use_scaler(scaler)
 
-    def _is_first_in(self, trainer: Any) -> bool:
-        ours = [other for other in trainer.callback_handler.callbacks if isinstance(other, StepCallback)]
+    def _is_first_in(self, loop: Caller) -> bool:
+        ours = [other for other in loop.owner.callback_handler.callbacks if isinstance(other, StepCallback)]
         return not ours or self is ours[0]
 
-    def on_train_end(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
-        if attachment := attachment_of(optimizer):
-            attachment.finish()
+    def on_train_end(
+        self, args: Arguments, state: State, control: Control, optimizer: AnyOptimizer = None, **kwargs: object
+    ) -> None:
+        if run := run_of(optimizer):
+            run.finish()
+
+
+def with_common_flags(placement: Placement, args: Arguments) -> Placement:
+    return replace(
+        placement,
+        default_bucket_mb=getattr(args, "optimizer_bucket_mb", DEFAULT_BUCKET_MB),
+        accumulates=getattr(args, "gradient_accumulation_steps", None) != 1,
+    )
+
+
+def _known_loop(optimizer: AnyOptimizer, state: State) -> Caller | None:
+    """The loop that an earlier callback has found for this very call of `train`."""
+    loop = (run := run_of(optimizer)) and run.loop
+    return loop if loop and loop.owner.state is state and loop.is_running() else None

@@ -6,10 +6,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from paddle.nn import Layer
+
 from trainer_plugins.callbacks.base import StepCallback
 from trainer_plugins.compat import collectives, devices, trainers
-from trainer_plugins.step.attachment import Attachment, attachment_of
-from trainer_plugins.step.options import Offload
+from trainer_plugins.compat.callers import Caller
+from trainer_plugins.compat.optimizers import AnyOptimizer
+from trainer_plugins.compat.trainer_types import Arguments, Control, State
+from trainer_plugins.planning.placement import Offload, Placement
+from trainer_plugins.training.run import Run, run_of
 
 _RIVALS = ("offload_optim", "tensorwise_offload_optimizer")
 
@@ -41,27 +46,27 @@ class OffloadCallback(StepCallback):
         self._given: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         Offload(**self._given)
 
-    def _options(self, args: Any) -> dict[str, Any]:
+    def _place(self, placement: Placement, args: Arguments) -> Placement:
         refuse_rivals(args)
-        return {"offload": replace(from_flags(args), **self._given)}
+        return replace(placement, offload=replace(from_flags(args), **self._given))
 
-    def _start(self, args: Any, state: Any, optimizer: Any, model: Any) -> None:
-        super()._start(args, state, optimizer, model)
-        attachment, trainer = attachment_of(optimizer), trainers.calling(state)
-        assert attachment and attachment.options.offload
-        if trainer is None:
-            return
-        patches = attachment.until_the_end
-        # Not `on_log`: the callbacks that report to TensorBoard and the like may come before this one.
-        patches.wrap(trainer, "log", partial(_log, attachment))
-        if attachment.options.offload.directory:
-            trainers.stream_unified_saves(trainer, patches, attachment.options.bucket_bytes)
-        if attachment.options.offload.gradients:
-            patches.also(model.register_forward_pre_hook(partial(_let_go_if_abandoned, attachment, state)).remove)
+    def _start(self, args: Arguments, optimizer: AnyOptimizer, model: Layer | None, loop: Caller | None) -> Run | None:
+        run = super()._start(args, optimizer, model, loop)
+        if run and loop:
+            trainer, patches = loop.owner, run.until_the_end
+            # Not `on_log`: the callbacks that report to TensorBoard and the like may come before this one.
+            patches.wrap(trainer, "log", partial(_log, run))
+            if run.placement.directory:
+                trainers.stream_unified_saves(trainer, patches, run.placement.bucket_bytes)
+            if run.placement.offloads_gradients:
+                patches.also(trainer.model.register_forward_pre_hook(partial(_let_go_if_abandoned, run)).remove)
+        return run
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
-        options = (attachment := attachment_of(optimizer)) and attachment.options
-        if options and options.takes_gradients and not options.parallel and collectives.world_size() > 1:
+    def on_step_begin(
+        self, args: Arguments, state: State, control: Control, optimizer: AnyOptimizer = None, **kwargs: object
+    ) -> None:
+        run = run_of(optimizer)
+        if run and run.placement.takes_gradients and not run.parallel and collectives.world_size() > 1:
             raise ValueError(
                 "--offload_gradients takes the gradients that the trainer's own parallelism has to reduce. "
                 "Use --auto_dp in its place, or remove --offload_gradients."
@@ -69,20 +74,20 @@ class OffloadCallback(StepCallback):
         super().on_step_begin(args, state, control, optimizer, **kwargs)
 
 
-def _log(attachment: Attachment, original: Callable[..., None], logs: dict[str, float], **kwargs: Any) -> None:
-    if "loss" in logs and attachment.step is not None:
-        figures = attachment.step.link.meter.take() | {"peak_device_bytes": devices.peak_bytes()}
+def _log(run: Run, original: Callable[..., None], logs: dict[str, float], **kwargs: object) -> None:
+    if "loss" in logs and run.step is not None:
+        figures = run.link.meter.take() | {"peak_device_bytes": devices.peak_bytes()}
         logs.update({f"offload_{name}": value for name, value in figures.items()})
     original(logs, **kwargs)
 
 
-def _let_go_if_abandoned(attachment: Attachment, state: Any, *_: Any) -> None:
+def _let_go_if_abandoned(run: Run, *_: object) -> None:
     """After an exception no event says that training is over, and our hooks would take the next trainer's gradients."""
-    if not attachment.options.parallel and trainers.calling(state) is None:
-        attachment.release_model()
+    if not run.parallel and run.loop and not run.loop.is_running():
+        run.release_model()
 
 
-def from_flags(args: Any) -> Offload:
+def from_flags(args: Arguments) -> Offload:
     return Offload(
         update=getattr(args, "offload_update", "auto"),
         gradients=getattr(args, "offload_gradients", False),
@@ -91,7 +96,7 @@ def from_flags(args: Any) -> Offload:
     )
 
 
-def refuse_rivals(args: Any) -> None:
+def refuse_rivals(args: Arguments) -> None:
     for rival in _RIVALS:
         if getattr(args, rival, False):
             raise ValueError(

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from trainer_plugins.planning.placement import Offload, Placement, Sharding
+
 
 @dataclass(frozen=True)
 class Mode:
@@ -21,6 +23,16 @@ class Mode:
             "directory": self.disk,
         }
         return " + ".join(part for part, used in parts.items() if used) or "stock"
+
+    def placement(self, *, ranks: int, bucket_mb: float, accumulates: bool, directory: str) -> Placement:
+        offload = Offload(ratio=self.ratio, gradients=self.gradients, directory=directory if self.disk else None)
+        return Placement(
+            offload=offload if self.ratio else None,
+            flatten=self.flatten,
+            sharding=None if self.level is None else Sharding(level=self.level, rank=0, ranks=ranks),
+            default_bucket_mb=bucket_mb,
+            accumulates=accumulates,
+        )
 
     def flags(self, directory: str) -> list[str]:
         parts = [

@@ -8,8 +8,10 @@ import shlex
 from typing import Any
 
 from trainer_plugins.commands import CommandError, configs, modes, shapes
-from trainer_plugins.commands.footprint import Job
 from trainer_plugins.log import size_text
+from trainer_plugins.planning import footprint
+from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB
+from trainer_plugins.planning.planner import plan
 
 _UNITS = {"": 1, "B": 1} | {
     f"{letter}{ending}": base**power
@@ -17,7 +19,7 @@ _UNITS = {"": 1, "B": 1} | {
     for ending, base in (("", 1000), ("B", 1000), ("IB", 1024))
 }
 _PRECISIONS = {"bf16": ["--bf16", "--fp16_opt_level", "O2"], "fp16": ["--fp16", "--fp16_opt_level", "O2"], "fp32": []}
-_BUCKET_MB = 32.0
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _LEFT_OUT = [
     "activations and logits, which grow with the batch and the sequence (keep room for them with --reserve)",
     "the driver's context, library workspaces, buffers of collectives and the allocator's fragmentation",
@@ -37,7 +39,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--machines", type=_count, default=1, metavar="N", help="over which the ranks are spread (default: 1)")
     add("--dtype", choices=_PRECISIONS, default="bf16", help="bf16 and fp16 are at level O2 (default: bf16)")
     add("--accumulation", type=_count, default=1, metavar="N", help="backward passes a step (default: 1)")
-    add("--bucket-mb", type=_megabytes, default=_BUCKET_MB, metavar="MIB", help="--optimizer_bucket_mb (default: 32)")
+    add(
+        "--bucket-mb",
+        type=_megabytes,
+        default=DEFAULT_BUCKET_MB,
+        metavar="MIB",
+        help="--optimizer_bucket_mb (default: 32)",
+    )
     add("--offload-dir", default="offload", metavar="PATH", help="for the flags of a mode with state on disk")
     parser.epilog = "Exits with 0 if a mode fits, 1 if none does, and 2 for bad input."
 
@@ -46,8 +54,7 @@ def run(options: argparse.Namespace) -> int:
     if options.ranks % options.machines:
         raise CommandError(f"--ranks {options.ranks} counts all devices, so it has to be a multiple of --machines.")
     shape = shapes.of(configs.read(options.model))
-    job = Job(shape, options.dtype != "fp32", options.ranks, options.accumulation > 1, options.bucket_mb)
-    rows = [_row(job, mode, options) for mode in modes.fastest_first(options.ranks)]
+    rows = [_row(shape, mode, options) for mode in modes.fastest_first(options.ranks)]
     settings = ("model", "dtype", "ranks", "machines", "device_memory", "host_memory", "reserve")
     report = {
         **{name: getattr(options, name) for name in settings},
@@ -62,8 +69,15 @@ def run(options: argparse.Namespace) -> int:
     return 0 if report["fastest"] else 1
 
 
-def _row(job: Job, mode: modes.Mode, options: argparse.Namespace) -> dict[str, Any]:
-    device, host, disk = job.footprint(mode)
+def _row(shape: shapes.Shape, mode: modes.Mode, options: argparse.Namespace) -> dict[str, Any]:
+    placement = mode.placement(
+        ranks=options.ranks,
+        bucket_mb=options.bucket_mb,
+        accumulates=options.accumulation > 1,
+        directory=options.offload_dir or "offload",
+    )
+    device, host, disk = footprint.peak(plan(shape.specs(_DTYPES[options.dtype]), placement))
+    device += shape.buffer_bytes
     neighbours = options.ranks // options.machines
     exceeded = {
         "device": device + options.reserve > options.device_memory,
@@ -72,7 +86,7 @@ def _row(job: Job, mode: modes.Mode, options: argparse.Namespace) -> dict[str, A
     flags = _PRECISIONS[options.dtype] + mode.flags(options.offload_dir)
     if options.accumulation > 1:
         flags += ["--gradient_accumulation_steps", str(options.accumulation)]
-    if options.bucket_mb != _BUCKET_MB:
+    if options.bucket_mb != DEFAULT_BUCKET_MB:
         flags += ["--optimizer_bucket_mb", f"{options.bucket_mb:g}"]
     return {
         "name": mode.name,

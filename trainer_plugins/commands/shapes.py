@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from trainer_plugins import dtypes
 from trainer_plugins.commands import CommandError
+from trainer_plugins.planning.specs import MASTER, ParamSpec, SlotSpec
 
 Config = Mapping[str, Any]
 
@@ -12,15 +14,23 @@ Config = Mapping[str, Any]
 @dataclass(frozen=True)
 class Shape:
     family: str
-    sizes: list[int]  # the elements of each parameter; a tied one counts once
-    largest_in_layer: int
-    tied: int = 0  # the elements of the embedding that is also the output layer
+    sizes: list[int]  # the elements of each parameter, in the order of the forward pass; a tied one counts once
+    tied: bool = False  # whether the first, an embedding, is also the output layer
     buffer_bytes: int = 0  # of tensors that are no parameters
-    other_tables: int = 0  # the elements of an encoder's embeddings, apart from that of the words
 
     @property
     def parameters(self) -> int:
         return sum(self.sizes)
+
+    def specs(self, dtype: str) -> list[ParamSpec]:
+        """For training all of them with AdamW. In half precision that is level O2, with master weights."""
+        slots = tuple(
+            SlotSpec(name, "float32", 1) for name in ["moment1", "moment2", *[MASTER] * (dtype in dtypes.HALF)]
+        )
+        return [
+            ParamSpec(str(number), (size,), dtype, dtype, slots, layer=number, tied=self.tied and not number)
+            for number, size in enumerate(self.sizes)
+        ]
 
 
 def of(config: Config) -> Shape:
@@ -57,8 +67,8 @@ def _decoder(config: Config) -> Shape:
     embedding, tied = _number(config, "vocab_size") * hidden, bool(config.get("tie_word_embeddings"))
     # PaddleNLP gives each layer its own fp32 tables of sines and cosines, for every position.
     rotary = layers * 2 * 4 * head * _number(config, "max_position_embeddings", default=2048)
-    sizes = [embedding] * (1 if tied else 2) + layer * layers + [hidden]
-    return Shape(family, sizes, max(layer), embedding * tied, rotary)
+    sizes = [embedding, *layer * layers, hidden, *[embedding] * (not tied)]
+    return Shape(family, sizes, tied=tied, buffer_bytes=rotary)
 
 
 def _encoder(config: Config) -> Shape:
@@ -75,7 +85,7 @@ def _encoder(config: Config) -> Shape:
     labels = _number(config, "num_labels", default=len(names) if names and isinstance(names, dict) else 2)
     sizes = [rows * hidden for rows in tables] + norm + layer * _number(config, "num_hidden_layers", "n_layers")
     sizes += [*square, hidden * labels, labels]
-    return Shape(config["model_type"], sizes, max(layer), other_tables=sum(tables[1:]) * hidden)
+    return Shape(config["model_type"], sizes)
 
 
 def _number(config: Config, *names: str, default: int | None = None) -> int:

@@ -2,14 +2,30 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 
-def find(matches: Callable[[Any], bool]) -> Any:
-    """The nearest `self` of a calling method that matches, or None."""
-    frame = inspect.currentframe()
+class Caller(NamedTuple):
+    owner: Any
+    frame: FrameType  # the outermost of its methods
+
+    def is_running(self) -> bool:
+        """Whether that method has yet to return or raise. This costs nothing, and holds on any thread."""
+        try:
+            self.frame.clear()
+        except RuntimeError:  # Python refuses to clear a running frame
+            return True
+        return False
+
+
+def find(matches: Callable[[Any], bool]) -> Caller | None:
+    """The nearest `self` of a calling method that matches."""
+    frame, found = inspect.currentframe(), None
     while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",) and matches(owner := frame.f_locals.get("self")):
-            return owner
+        if frame.f_code.co_varnames[:1] == ("self",):
+            owner = frame.f_locals.get("self")
+            if owner is found.owner if found else matches(owner):
+                found = Caller(owner, frame)
         frame = frame.f_back
-    return None
+    return found

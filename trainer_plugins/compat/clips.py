@@ -1,9 +1,10 @@
 """Paddle's kinds of gradient clipping, as data."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import paddle
 
+GradientClip: TypeAlias = paddle.nn.clip.ClipGradBase
 NONE, GLOBAL_NORM, NORM, VALUE, CUSTOM = range(5)
 
 
@@ -13,7 +14,7 @@ class Clip(NamedTuple):
     low: float = 0.0
 
 
-def describe(clip: Any) -> Clip:
+def describe(clip: GradientClip | None) -> Clip:
     """A subclass or a wrapper may compute anything, so it is CUSTOM and has to be called."""
     if clip is None:
         return Clip(NONE)

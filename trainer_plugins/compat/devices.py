@@ -2,8 +2,8 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import TypeAlias
 
 import numpy as np
 import paddle
@@ -12,6 +12,9 @@ import psutil
 from trainer_plugins import dtypes
 from trainer_plugins.compat import tensors, versions
 from trainer_plugins.compat.tensors import Tensor
+
+Event: TypeAlias = paddle.device.Event
+Stream: TypeAlias = paddle.device.Stream
 
 
 def kind() -> str:
@@ -77,16 +80,16 @@ def _statistic(read: Callable[[str, int], int]) -> int:
     return 0 if kind() == "cpu" else read("Allocated", int(paddle.get_device().split(":")[1]))
 
 
-def new_stream() -> Any:
+def new_stream() -> Stream:
     return paddle.device.Stream()
 
 
-def compute_stream() -> Any:
+def compute_stream() -> Stream:
     if kind() == "xpu":
         versions.require_paddle_3("Offload on an XPU")
     return paddle.device.current_stream()
 
 
-def on_stream(stream: Any) -> Any:
+def on_stream(stream: Stream) -> AbstractContextManager[None]:
     """A context that holds for the whole process, so only the training thread may enter it."""
     return paddle.device.stream_guard(stream)

@@ -6,15 +6,17 @@ from typing import Any
 import paddle
 
 from trainer_plugins.compat import devices, optimizers, tensors
+from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.trainer_types import Arguments
 from trainer_plugins.patches import Patches
 
 
-def _degree(args: Any, *names: str) -> int:
+def _degree(args: Arguments, *names: str) -> int:
     return max(getattr(args, name, None) or 1 for name in names)
 
 
-def modes(args: Any, optimizer: Any) -> list[str]:
+def modes(args: Arguments, optimizer: AnyOptimizer) -> list[str]:
     """The kinds in use beyond plain data parallelism, named as the user asked for them."""
     sharding = getattr(args, "sharding", None) or []
     stages = sharding.split() if isinstance(sharding, str) else [getattr(stage, "value", stage) for stage in sharding]
@@ -48,7 +50,7 @@ TENSOR, PIPELINE = "--tensor_parallel_degree", "--pipeline_parallel_degree"
 VERIFIED = ("--sharding stage1", TENSOR, PIPELINE)
 
 
-def let_sync_reach_the_host(optimizer: Any, patches: Patches, limit: int) -> None:
+def let_sync_reach_the_host(optimizer: AnyOptimizer, patches: Patches, limit: int) -> None:
     """`HybridParallelOptimizer` broadcasts master weights and moments, and its collectives take device tensors."""
 
     def insert_sync(original: Callable[..., None], tensor: Tensor, *args: Any) -> None:

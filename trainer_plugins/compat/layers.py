@@ -17,8 +17,13 @@ def is_compiled(layer: Layer) -> bool:
 
 def eager_layers(model: Layer) -> list[Layer]:
     """The layers whose hooks run as Python."""
-    below = () if is_compiled(model) else model.children()
-    return list(dict.fromkeys([model, *(layer for child in below for layer in eager_layers(child))]))
+    found: dict[Layer, None] = {}
+    waiting = [model]
+    while waiting:
+        if (layer := waiting.pop()) not in found:
+            found[layer] = None
+            waiting += [] if is_compiled(layer) else list(layer.children())[::-1]
+    return list(found)
 
 
 def used_by(layer: Layer) -> list[Tensor]:
@@ -37,7 +42,9 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def sparse_parameters(model: Layer) -> list[Tensor]:
-    return [layer.weight for layer in model.sublayers(True) if getattr(layer, "_sparse", False) is True]
+    """Those that will get sparse gradients."""
+    weights = [layer.weight for layer in model.sublayers(True) if vars(layer).get("_sparse") is True]
+    return [weight for weight in weights if not weight.stop_gradient]
 
 
 class _Watched(OrderedDict):

@@ -1,20 +1,35 @@
 """An optimizer's wrappers, groups and options, and a call of its own operator."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import paddle
 from paddle.base.layer_helper import LayerHelper
 from paddle.optimizer import Optimizer
 
 from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.patches import is_foreign
 
+RATE, REGULARIZER, NEEDS_CLIP = "optimize_attr", "regularizer", "need_clip"  # attributes of a parameter
 APPLY = "_apply_optimize"  # every wrapper and every `step` hands its gradients to this method
 CREATE_STATE = "_create_accumulators"
 _REPLACED = (APPLY, "_create_optimization_pass", "append_regularization_ops")
 _ABSENT = object()
+_HOMES = ("paddle.optimizer.", "paddle.incubate.optimizer.", "paddlenlp.utils.")
+_NO_PART_OF_THE_UPDATE = {
+    "state_dict",
+    "set_state_dict",
+    "load_state_dict",
+    "clear_grad",
+    "zero_grad",
+    "set_lr",
+    "minimize",
+}
+
+AnyOptimizer: TypeAlias = Any  # an optimizer, or a wrapper around one. Fleet's wrappers share no class with it
 
 
 @dataclass(eq=False)
@@ -27,29 +42,33 @@ class Group:
         return params if self.options is None else {**self.options, "params": params}
 
 
-def chain(optimizer: Any) -> list[Any]:
+def innermost(optimizer: AnyOptimizer) -> Optimizer:
+    return chain(optimizer)[-1]
+
+
+def chain(optimizer: AnyOptimizer) -> list[AnyOptimizer]:
     """The wrappers around an optimizer, outermost first, and the optimizer last."""
     own = vars(optimizer)
     inner = own.get("_inner_opt") or own.get("_optim") or own.get("inner_optimizer")
     return [optimizer, *chain(inner)] if inner is not None and inner is not optimizer else [optimizer]
 
 
-def merges_groups(optimizer: Any) -> bool:
+def merges_groups(optimizer: AnyOptimizer) -> bool:
     """The wrapper of `amp_master_grad` passes all groups on as one list, which then has the optimizer's options."""
     return any(type(wrapper).__name__ == "MixPrecisionOptimizer" for wrapper in chain(optimizer))
 
 
-def is_look_ahead(wrapper: Any) -> bool:
+def is_look_ahead(wrapper: AnyOptimizer) -> bool:
     """After the inner step, it moves the parameters that it finds a gradient on, and never reads that gradient."""
     return isinstance(wrapper, paddle.incubate.LookAhead)
 
 
-def updates_by_itself(wrapper: Any) -> bool:
+def updates_by_itself(wrapper: AnyOptimizer) -> bool:
     """Whether it is a wrapper that never calls its optimizer's step, as the one of `dist.shard_optimizer`."""
     return isinstance(wrapper, Optimizer) and "_inner_opt" in vars(wrapper) and type(wrapper).step is Optimizer.step
 
 
-def groups(optimizer: Optimizer, merged: bool) -> list[Group]:
+def groups(optimizer: Optimizer, *, merged: bool) -> list[Group]:
     """The groups as the stock step sees them."""
     entries = optimizer._param_groups
     if not entries or not isinstance(entries[0], dict):
@@ -59,7 +78,7 @@ def groups(optimizer: Optimizer, merged: bool) -> list[Group]:
     return [Group(entry["params"], entry) for entry in entries]
 
 
-def parameters(optimizer: Any) -> list[Tensor]:
+def parameters(optimizer: AnyOptimizer) -> list[Tensor]:
     """All that a wrapper or optimizer clears. Under `--sharding stage1` that is more than this rank updates."""
     entries = optimizer._parameter_list
     return (
@@ -69,13 +88,13 @@ def parameters(optimizer: Any) -> list[Tensor]:
     )
 
 
-def has_stock_plugin(optimizer: Any) -> bool:
+def has_stock_plugin(optimizer: AnyOptimizer) -> bool:
     """Whether PaddleNLP's `npu_accelerate_plugin` has replaced `step`."""
     return any(getattr(vars(link).get("step"), "__module__", "").endswith(".npu_plugin") for link in chain(optimizer))
 
 
 def group_sizes(optimizer: Optimizer) -> list[int]:
-    return [len(group.params) for group in groups(optimizer, False)]
+    return [len(group.params) for group in groups(optimizer, merged=False)]
 
 
 def option(optimizer: Optimizer, group: Group, name: str) -> Any:
@@ -84,15 +103,40 @@ def option(optimizer: Optimizer, group: Group, name: str) -> Any:
     return group.options[name] if name in group.options else optimizer._default_dict[name]
 
 
-def decay_filter(optimizer: Optimizer) -> Any:
+def decay_filter(optimizer: Optimizer) -> Callable[[str], bool] | None:
     return getattr(optimizer, "_apply_decay_param_fun", None)
 
 
-def rate_ratio(optimizer: Optimizer) -> Any:
+def fixed_decay_names(decays: Callable[[str], bool]) -> list[str] | None:
+    """The list that the trainer's own filter searches, or None for any other filter."""
+    if not getattr(decays, "__qualname__", "").startswith("Trainer.create_optimizer."):
+        return None
+    return inspect.getclosurevars(decays).nonlocals.get("decay_parameters")
+
+
+def shipped_classes(optimizer: Optimizer) -> list[type]:
+    """Those of its classes that come with Paddle or PaddleNLP, the nearest first."""
+    return [kind for kind in type(optimizer).__mro__ if kind.__module__.startswith(_HOMES)]
+
+
+def overridden(optimizer: Optimizer, kind: type) -> list[str]:
+    """The methods of the update of `kind` that a subclass or the instance replaces."""
+    names = {name for name in vars(optimizer) if name.startswith("_") and name != APPLY and is_foreign(optimizer, name)}
+    order = type(optimizer).__mro__
+    names.update(name for subclass in order[: order.index(kind)] for name in vars(subclass))
+    methods = (name for name in names - _NO_PART_OF_THE_UPDATE if callable(getattr(kind, name, None)))
+    return sorted(name for name in methods if not name.startswith("__"))
+
+
+def has_stock_step(optimizer: Optimizer) -> bool:
+    return "step" not in vars(optimizer) and type(optimizer).step.__module__.startswith("paddle.optimizer.")
+
+
+def rate_ratio(optimizer: Optimizer) -> Callable[[Tensor], float] | None:
     return getattr(optimizer, "_lr_ratio", None)
 
 
-def unreachable_reason(optimizer: Any) -> str | None:
+def unreachable_reason(optimizer: AnyOptimizer) -> str | None:
     """Why the optimizer's update cannot be run one tensor at a time, if it cannot."""
     kind = type(optimizer)
     if not isinstance(optimizer, Optimizer):
@@ -105,7 +149,7 @@ def unreachable_reason(optimizer: Any) -> str | None:
     return None
 
 
-def take_overflow(optimizer: Optimizer) -> Any:
+def take_overflow(optimizer: Optimizer) -> Tensor | bool | None:
     """The flag that a loss scaler left for this step, or None if there is no scaler."""
     return optimizer._get_auxiliary_var("found_inf")
 
@@ -172,7 +216,7 @@ def finish_operators(optimizer: Optimizer, group: Group, pairs: list[tuple[Tenso
     optimizer._finish_update(current_block(), group.argument(pairs))
 
 
-def penalty(regularizer: Any) -> tuple[float, float] | None:
+def penalty(regularizer: paddle.regularizer.WeightDecayRegularizer | None) -> tuple[float, float] | None:
     """A regularizer's L1 and L2 coefficients, or None if it is of the user's own making."""
     if regularizer is None:
         return 0.0, 0.0

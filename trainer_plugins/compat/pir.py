@@ -15,7 +15,6 @@ from trainer_plugins.compat.tensors import Tensor
 Program = Any
 Operation = Any
 Value = Any
-FETCH = "pd_op.memcpy_h2d"
 _OUTPUT_NAMES = {"builtin.set_parameter": "parameter_name", "builtin.shadow_output": "output_name"}
 
 

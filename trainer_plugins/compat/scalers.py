@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
+from typing import TypeAlias
 
 import paddle
 from paddle import _C_ops
@@ -11,34 +11,36 @@ from paddle.amp.grad_scaler import OptimizerState
 from trainer_plugins.compat import callers, optimizers
 from trainer_plugins.compat.tensors import Tensor, local
 
+Scaler: TypeAlias = paddle.amp.AmpScaler
 UNSCALE = "_unscale"
 
 
-def is_plain(scaler: Any) -> bool:
+def is_plain(scaler: Scaler) -> bool:
     """Whether it unscales as `GradScaler` does. Fleet's scalers also talk to other ranks, and are left to do so."""
     return scaler.is_enable() and type(scaler)._unscale is paddle.amp.AmpScaler._unscale and UNSCALE not in vars(scaler)
 
 
-def is_due(scaler: Any, optimizer: Any) -> bool:
+def is_due(scaler: Scaler, optimizer: optimizers.AnyOptimizer) -> bool:
     return scaler.is_enable() and scaler._optimizer_states[id(optimizer)]["state"] is OptimizerState.INIT
 
 
-def scale_of(scaler: Any) -> Tensor:
+def scale_of(scaler: Scaler) -> Tensor:
     return local(scaler._scale)  # a distributed loss has converted it
 
 
-def record_unscaled(scaler: Any, optimizer: Any, flags: Sequence[Tensor]) -> None:
+def record_unscaled(scaler: Scaler, optimizer: optimizers.AnyOptimizer, flags: Sequence[Tensor]) -> None:
     scaler._found_inf = reduce(paddle.logical_or, flags or [scaler._temp_found_inf_value_false])
     scaler._optimizer_states[id(optimizer)]["state"] = OptimizerState.UNSCALED
 
 
-def add_overflow(optimizer: Any, flags: Sequence[Tensor]) -> None:
+def add_overflow(optimizer: optimizers.AnyOptimizer, flags: Sequence[Tensor]) -> None:
     optimizer._set_auxiliary_var("found_inf", reduce(paddle.logical_or, flags, optimizers.take_overflow(optimizer)))
 
 
-def calling() -> Any:
+def calling() -> Scaler | None:
     """The enabled scaler whose `step` or `minimize` is running, or None."""
-    return callers.find(lambda owner: isinstance(owner, paddle.amp.AmpScaler) and owner.is_enable())
+    caller = callers.find(lambda owner: isinstance(owner, paddle.amp.AmpScaler) and owner.is_enable())
+    return caller.owner if caller else None
 
 
 def unscale(gradients: list[Tensor], scale: Tensor) -> Tensor:

@@ -14,9 +14,12 @@ import paddle
 from trainer_plugins.compat import meshes
 from trainer_plugins.compat.optimizers import Group, Optimizer, current_block, replaced
 from trainer_plugins.compat.tensors import Tensor, dtype_name, local, own_shape
+from trainer_plugins.planning.specs import MASTER
 
-MASTER = "master_weight"
+_MASTER_SUFFIX = "_fp32_master_0"
 NOT_TENSORS = ("master_weights", "LR_Scheduler")
+
+StateDict = dict[str, Any]  # an optimizer's: tensors by name, and the two entries of NOT_TENSORS
 
 
 @dataclass(frozen=True)
@@ -35,39 +38,53 @@ class Slot:
     on_cpu: bool = False
 
 
-def declared(optimizer: Optimizer, group: Group, param: Tensor) -> list[Slot]:
-    """What the optimizer would create for `param`. Nothing is allocated, and the optimizer is left as it was."""
-    found: list[Slot] = []
-    whole, own = tuple(param.shape), tuple(own_shape(param))
+class Declarations:
+    """What the optimizer would create for a parameter. Nothing is allocated, and the optimizer is left as it was."""
 
-    def master(_: Tensor) -> Any:
-        key = f"{param.name}_fp32_master_0"
-        found.append(Slot(MASTER, MASTER, param.name, key, whole, own, "float32", 0.0, 1))
+    def __init__(self, optimizer: Optimizer) -> None:
+        # Entering a group overwrites the optimizer's options, so it is a copy that is asked.
+        self._probe = object.__new__(type(optimizer))
+        vars(self._probe).update(
+            vars(optimizer), _add_accumulator=self._accumulator, _create_master_weight=self._master
+        )
+        setattr(self._probe, _created_name(optimizer), set())
+        self._block = current_block()
+
+    def of(self, group: Group, param: Tensor) -> list[Slot]:
+        self._found: list[Slot] = []
+        self._whole, self._own = tuple(param.shape), tuple(own_shape(param))
+        getattr(self._probe, _created_name(self._probe)).clear()
+        type(self._probe)._create_accumulators(self._probe, self._block, group.argument([param]))
+        return self._found
+
+    def _master(self, param: Tensor) -> SimpleNamespace:
+        key = f"{param.name}{_MASTER_SUFFIX}"
+        self._found.append(Slot(MASTER, MASTER, param.name, key, self._whole, self._own, "float32", 0.0, 1))
         return SimpleNamespace(name=key, dtype=paddle.float32, shape=param.shape)
 
-    def accumulator(
+    def _accumulator(
+        self,
         name: str,
-        param: Any,
-        dtype: Any = None,
+        param: Tensor,
+        dtype: object = None,
         fill_value: float = 0.0,
-        shape: Any = None,
-        type: Any = None,
-        device: Any = None,
+        shape: Sequence[int] | None = None,
+        type: object = None,
+        device: str | None = None,
     ) -> None:
-        table = name if optimizer._name is None else f"{optimizer._name}_{name}"
+        table = name if self._probe._name is None else f"{self._probe._name}_{name}"
         dims = tuple(param.shape if shape is None else shape)
-        width, rest = divmod(math.prod(dims), math.prod(whole))
+        width, rest = divmod(math.prod(dims), math.prod(self._whole))
         width = 0 if rest or (shape is not None and dims == (1,)) else width
-        key, dtype = f"{param.name}_{table}_0", dtype_name(dtype or param.dtype)
-        part = own if width and dims == whole else dims
-        found.append(Slot(name, table, param.name, key, dims, part, dtype, float(fill_value), width, device == "cpu"))
+        key, stored = f"{param.name}_{table}_0", dtype_name(dtype or param.dtype)
+        part = self._own if width and dims == self._whole else dims
+        slot = Slot(name, table, param.name, key, dims, part, stored, float(fill_value), width, on_cpu=device == "cpu")
+        self._found.append(slot)
 
-    # Entering a group overwrites the optimizer's options, so this runs on a copy.
-    probe = object.__new__(type(optimizer))
-    vars(probe).update(vars(optimizer), _add_accumulator=accumulator, _create_master_weight=master)
-    setattr(probe, _created_name(optimizer), set())
-    type(probe)._create_accumulators(probe, current_block(), group.argument([param]))
-    return found
+
+def is_extra(key: str) -> bool:
+    """A unified checkpoint lists fp32 weights among the master weights, and XPU builds add scale values."""
+    return key.endswith((_MASTER_SUFFIX, ".SCALE_VALUE")) or key == "StructuredToParameterName@@"
 
 
 def _created_name(optimizer: Optimizer) -> str:
@@ -80,13 +97,18 @@ def plain_key(key: str) -> str:
     return re.sub(r"(_fp32_master)_\d+|_\d+$", r"\1_0", key)
 
 
-def entries(state_dict: dict[str, Any]) -> dict[str, Any]:
+def entries(state_dict: StateDict) -> dict[str, Any]:
     """The tensors of a state dict by `Slot.key`."""
     found = {plain_key(key): value for key, value in state_dict.items() if key not in NOT_TENSORS}
-    return found | {f"{name}_fp32_master_0": value for name, value in state_dict.get("master_weights", {}).items()}
+    return found | {f"{name}{_MASTER_SUFFIX}": value for name, value in state_dict.get("master_weights", {}).items()}
 
 
-class Tables:
+def detached_from_tables(state_dict: StateDict) -> StateDict:
+    """A stock state dict holds the optimizer's own table of master weights."""
+    return {key: dict(value) if key == "master_weights" else value for key, value in state_dict.items()}
+
+
+class StateTables:
     """The optimizer's own record of its state. Its `state_dict`, its operator and fleet's wrappers all read it."""
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -109,7 +131,7 @@ class Tables:
                 moved = meshes.like(table[name], mover(local(table[name])))
                 moved.name, table[name] = table[name].name, moved
 
-    def load(self, set_state_dict: Callable[..., None], state_dict: dict[str, Any]) -> None:
+    def load(self, set_state_dict: Callable[..., None], state_dict: StateDict) -> None:
         """Runs the stock `set_state_dict` as on a new optimizer, where it files the tensors and copies nothing."""
         optimizer = self._optimizer
         masters = dict(state_dict.get("master_weights", {}))
@@ -138,7 +160,7 @@ class Tables:
             for name, tensor in table.items():
                 yield plain_key(tensor.name), table, name
         for name in optimizer._master_weights:
-            yield f"{name}_fp32_master_0", optimizer._master_weights, name
+            yield f"{name}{_MASTER_SUFFIX}", optimizer._master_weights, name
 
 
 def _fill(accumulators: dict[str, Any], masters: dict[str, Tensor], state: Sequence[tuple[Slot, Tensor]]) -> None:

@@ -41,7 +41,13 @@ class _Last:
         return False
 
 
+def attached(program: Program) -> Any:
+    """The hooks that `attach` was given for the program, or None."""
+    return getattr(program, "_trainer_plugins", None)
+
+
 def attach(program: Program, hooks: Hooks) -> None:
+    program._trainer_plugins = hooks
     list_all, set_state_dict = program.list_vars, program.set_state_dict
 
     def list_vars() -> list[Any]:

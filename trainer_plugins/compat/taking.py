@@ -9,14 +9,14 @@ from functools import partial
 
 import paddle
 
-from trainer_plugins.compat import gradients, meshes, tensors, versions
+from trainer_plugins.compat import grads, meshes, tensors, versions
 from trainer_plugins.compat.tensors import Tensor
 
 
 class Taker:
     """`wrapped` says that the trainer's `DataParallel` has hooks on the parameters."""
 
-    def __init__(self, params: Sequence[Tensor], wrapped: bool) -> None:
+    def __init__(self, params: Sequence[Tensor], *, wrapped: bool) -> None:
         self._params = params
         self._again = wrapped and not versions.is_paddle_2()
         self._swapped: dict[int, tuple[Tensor, Tensor]] = {}  # a gradient and its decoy
@@ -25,7 +25,7 @@ class Taker:
 
     def find(self, index: int) -> Tensor | None:
         """The gradient that has just arrived."""
-        found = gradients.of(self._params[index])
+        found = grads.of(self._params[index])
         if index not in self._swapped:
             return found
         gradient, decoy = self._swapped.pop(index)
@@ -39,7 +39,7 @@ class Taker:
     def take(self, index: int, gradient: Tensor) -> None:
         """Clearing the parameter's `gradient` itself would empty it for a hook or a `PyLayer` that shares it."""
         param = self._params[index]
-        if gradients.has_main_grad(param):
+        if grads.has_main_grad(param):
             param.main_grad = None
             return
         if self._again:
@@ -64,10 +64,10 @@ def _swap_hooks(params: Sequence[Tensor], swapped: dict[int, tuple[Tensor, Tenso
     """Returns the functions that remove them."""
 
     def swap(index: int, gradient: Tensor | None) -> Tensor | None:
-        if gradient is None or not tensors.has_memory(gradient) or gradients.of(params[index]) is not None:
+        if gradient is None or not tensors.has_memory(gradient) or grads.of(params[index]) is not None:
             return None
         swapped[index] = gradient, paddle.zeros([1], gradient.dtype)
         return swapped[index][1]
 
-    plain = ((index, param) for index, param in enumerate(params) if not gradients.has_main_grad(param))
+    plain = ((index, param) for index, param in enumerate(params) if not grads.has_main_grad(param))
     return [param.register_hook(partial(swap, index)).remove for index, param in plain]

@@ -35,9 +35,9 @@ def placed(values: Tensor, mesh: Any, placements: Sequence[Any]) -> Tensor:
 def parts_of(tensor: Tensor) -> list[int]:
     """Into how many parts its mesh cuts each dimension of a distributed tensor."""
     parts = [1] * tensor.ndim
-    for size, placement in zip(tensor.process_mesh.shape, tensor.placements, strict=True):
+    for ranks, placement in zip(tensor.process_mesh.shape, tensor.placements, strict=True):
         if placement.is_shard():
-            parts[placement.get_dim()] *= size
+            parts[placement.get_dim()] *= ranks
     return parts
 
 
@@ -46,12 +46,17 @@ def own_shape(tensor: Tensor) -> Sequence[int]:
         return tensor.shape
     if has_memory(tensor):
         return tensor._local_shape
-    return [size // parts for size, parts in zip(tensor.shape, parts_of(tensor), strict=True)]
+    return [length // parts for length, parts in zip(tensor.shape, parts_of(tensor), strict=True)]
 
 
 def count(tensor: Tensor) -> int:
     """The number of elements. `Tensor.size` takes fifty times as long."""
     return math.prod(own_shape(tensor))
+
+
+def size(tensor: Tensor) -> int:
+    """In bytes."""
+    return count(tensor) * tensor.element_size()
 
 
 def view(tensor: Tensor, start: int, length: int, shape: Sequence[int] | None = None) -> Tensor:
@@ -94,7 +99,7 @@ def as_array(tensor: Tensor) -> np.ndarray:
     return np.frombuffer(memory, dtypes.numeric(dtype))
 
 
-def copy(target: Tensor, source: Tensor, limit: int, blocking: bool = True) -> None:
+def copy(target: Tensor, source: Tensor, limit: int, *, blocking: bool = True) -> None:
     """Copies between contiguous tensors of one type and size, at most `limit` bytes at a time."""
     target, source = local(target), local(source)
     total, step = count(source), max(1, limit // source.element_size())

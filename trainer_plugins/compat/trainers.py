@@ -4,8 +4,12 @@ from pathlib import Path
 from typing import Any
 
 import paddle
+from paddle.nn import Layer
 
 from trainer_plugins.compat import callers, checkpoints, packages
+from trainer_plugins.compat.callers import Caller
+from trainer_plugins.compat.optimizers import AnyOptimizer
+from trainer_plugins.compat.trainer_types import AnyTrainer, State
 from trainer_plugins.patches import Patches
 
 Trainer: Any = packages.in_use()[0].Trainer
@@ -18,30 +22,25 @@ class TrainerCallback(*(package.TrainerCallback for package in packages.in_use()
         """The one event that only paddleformers has."""
 
 
-def calling(state: Any) -> Any:
+def calling(state: State) -> Caller | None:
     """The trainer that is calling a callback with `state`, or None if other code is."""
     kinds = tuple(packages.load(name).Trainer for name in packages.imported())
     return callers.find(lambda owner: isinstance(owner, kinds) and vars(owner).get("state") is state)
 
 
-def late_divisor(trainer: Any) -> int:
+def late_divisor(trainer: AnyTrainer) -> int:
     """What the trainer divides `param.grad` by after the last backward pass, when it has not divided the loss."""
     is_formers = hasattr(trainer.args, "save_checkpoint_format")
     return trainer.args.gradient_accumulation_steps if is_formers or trainer._enable_delay_scale_loss() else 1
 
 
-def writes(args: Any) -> bool:
-    """Whether this rank writes a part of a checkpoint. With paddleformers' flex format, all do."""
-    return args.should_save or args.should_save_model_state
-
-
-def saved_parameters(model: Any) -> dict[str, Any]:
+def saved_parameters(model: Layer) -> dict[str, Any]:
     """By their keys in a checkpoint. A model with adapters saves only those."""
     return getattr(model, "get_trainable_state_dict", model.state_dict)()
 
 
-def stream_unified_saves(trainer: Any, patches: Patches, limit: int) -> None:
-    def save(_: Any, model: Any, optimizer: Any, folder: str, *others: Any) -> None:
+def stream_unified_saves(trainer: AnyTrainer, patches: Patches, limit: int) -> None:
+    def save(_: Any, model: Layer, optimizer: AnyOptimizer, folder: str, *others: Any) -> None:
         checkpoints.write_unified_optimizer(Path(folder), optimizer.state_dict(), saved_parameters(model), limit)
 
     args = trainer.args
@@ -55,7 +54,7 @@ def stream_unified_saves(trainer: Any, patches: Patches, limit: int) -> None:
         patches.wrap(handler, "save_unified_optimizer", save)
 
 
-def load_optimizer_to_host(trainer: Any, folder: Path) -> None:
+def load_optimizer_to_host(trainer: AnyTrainer, folder: Path) -> None:
     """What `_load_optimizer_and_scheduler` does, with no tensor on the device."""
     schedule = paddle.load(str(folder / "scheduler.pdparams"))
     state = checkpoints.read_optimizer(folder, saved_parameters(trainer.model))

@@ -1,1 +1,1 @@
-"""Data parallelism: reduction, shards, and gathering them."""
+"""What the ranks agree on and exchange."""

@@ -5,16 +5,13 @@ from itertools import accumulate
 
 import numpy as np
 
-from trainer_plugins.compat import gradients, tensors
+from trainer_plugins.compat import grads, tensors
 from trainer_plugins.compat.collectives import Ranks
 from trainer_plugins.compat.slots import Slot
 from trainer_plugins.compat.tensors import Tensor
-from trainer_plugins.parallel.gathering import Gatherer
+from trainer_plugins.memory.link import Link
+from trainer_plugins.parallel.gathering import to_host
 from trainer_plugins.parallel.schedule import Schedule
-from trainer_plugins.parallel.sharded_gradients import ShardedGradients
-from trainer_plugins.parallel.sharded_weights import ShardedWeights
-from trainer_plugins.parallel.shards import to_host
-from trainer_plugins.storage.link import Link
 from trainer_plugins.updates.lane import Lane
 
 WholeState = list[tuple[Tensor, list[tuple[Slot, Tensor]]]]  # for each parameter
@@ -28,8 +25,8 @@ class Exchange:
     def __init__(self, splits: Mapping[str, Ranks]) -> None:
         self._splits = splits
 
-    def end_backward(self) -> None:
-        """Precedes the collection of gradients."""
+    def meet(self) -> None:
+        """Serves the other ranks until all are here."""
 
     def reduce(self, present: list[np.ndarray]) -> list[np.ndarray]:
         """Averages the gradients, and returns which parameters have one on any rank."""
@@ -37,7 +34,7 @@ class Exchange:
 
     def counts(self, lane: Lane) -> bool:
         """Whether this rank adds the lane's norms to the totals."""
-        return all(axis in lane.split_axes or ranks.rank == 0 for axis, ranks in self._splits.items())
+        return all(axis in lane.traits.split_axes or ranks.rank == 0 for axis, ranks in self._splits.items())
 
     def total(self, sums: np.ndarray) -> np.ndarray:
         for ranks in self._splits.values():
@@ -47,8 +44,9 @@ class Exchange:
     def publish(self, updated: Sequence[np.ndarray]) -> None:
         """Gives every rank the new weights."""
 
-    def release(self) -> None:
-        """Follows the release of the gradients and precedes that of the weights."""
+    def whole_state(self) -> WholeState:
+        """The sharded slots in their stock shapes, in host memory. The other ranks serve this from the schedule."""
+        return []
 
 
 class RankExchange(Exchange):
@@ -56,25 +54,20 @@ class RankExchange(Exchange):
         self,
         lanes: Sequence[Lane],
         schedule: Schedule,
-        gatherer: Gatherer | None,
         link: Link,
         splits: Mapping[str, Ranks],
+        *,
+        sharded: bool,
     ) -> None:
         super().__init__(splits)
-        self.schedule, self.gatherer = schedule, gatherer
+        self._schedule, self.sharded = schedule, sharded
         self._lanes, self._ranks, self._link = lanes, schedule.ranks, link
-        self.sharded = gatherer is not None or any(lane.layout.ranks > 1 for lane in lanes)
         self._ask_for_state = schedule.add(self._gather_state)
         self._whole_state: WholeState = []
 
-    def end_backward(self) -> None:
-        for lane in self._lanes:
-            if isinstance(lane.gradients, ShardedGradients):
-                lane.gradients.flush()
+    def meet(self) -> None:
         if self.sharded:
-            self.schedule.end_step()
-        if self.gatherer:
-            self.gatherer.end_step()
+            self._schedule.end_step()
 
     def reduce(self, present: list[np.ndarray]) -> list[np.ndarray]:
         if not present:
@@ -82,7 +75,7 @@ class RankExchange(Exchange):
         anywhere = np.split(self._ranks.total(np.concatenate(present)) > 0, np.cumsum([len(p) for p in present])[:-1])
         for lane, active in zip(self._lanes, anywhere, strict=True):
             lane.gradients.include(active)
-            if not isinstance(lane.gradients, ShardedGradients):
+            if lane.traits.level < 2:
                 self._average(lane, active)
         return anywhere
 
@@ -94,20 +87,15 @@ class RankExchange(Exchange):
 
     def publish(self, updated: Sequence[np.ndarray]) -> None:
         for lane, active in zip(self._lanes, updated, strict=True):
-            if lane.layout.ranks > 1 and lane.rule.elementwise and not isinstance(lane.weights, ShardedWeights):
+            if lane.layout.ranks > 1 and lane.rule.elementwise and lane.weights.resident:
                 for bucket in lane.layout.touched(active):
                     self._ranks.all_gather(
                         lane.weights.column.view(bucket.whole), lane.weights.column.view(bucket.share)
                     )
 
-    def release(self) -> None:
-        if self.gatherer:
-            self.gatherer.release()
-            self.gatherer = None
-
     def whole_state(self) -> WholeState:
-        """The sharded slots in their stock shapes, in host memory. The other ranks serve this from the schedule."""
-        self._ask_for_state()
+        if self.sharded:
+            self._ask_for_state()
         state, self._whole_state = self._whole_state, []
         return state
 
@@ -115,7 +103,7 @@ class RankExchange(Exchange):
         column = lane.gradients.column
         for bucket in lane.layout.touched(active):
             # Scaled before the sum, which could overflow fp16.
-            values = gradients.scaled(self._link.to_device(column.view(bucket.whole)), 1 / self._ranks.count)
+            values = grads.scaled(self._link.to_device(column.view(bucket.whole)), 1 / self._ranks.count)
             if lane.layout.ranks > 1:
                 values = self._ranks.reduce_scatter(values)
             else:
@@ -131,7 +119,7 @@ class RankExchange(Exchange):
                 whole = lane.state.store.spare(starts[-1] * width, column.dtype) if asked else None
                 for start, block in zip(starts, lane.layout.blocks, strict=False):
                     target = None if whole is None else tensors.view(whole, start * width, block.size * width)
-                    to_host(column, block, self._ranks, self._link, target)
+                    to_host(column, lane.layout.buckets_of[block.number], self._ranks, self._link, target)
                 for param in np.flatnonzero(lane.state.exists) if whole is not None else ():
                     place, (slot,) = lane.layout.places[param], (s for s in lane.state.slots[param] if s.name == name)
                     view = tensors.view(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from trainer_plugins.compat import collectives, meshes, tensors
 from trainer_plugins.compat.tensors import Tensor
-from trainer_plugins.parallel.options import Parallel
+from trainer_plugins.parallel.data_parallel import Parallel
 
 
 def check_averaging(params: Sequence[Tensor], parallel: Parallel) -> None:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 import paddle
 
-from trainer_plugins.buckets import Layout
-from trainer_plugins.compat import gradients, meshes, optimizers, tensors
+from trainer_plugins.compat import grads, meshes, optimizers, tensors
 from trainer_plugins.compat.collectives import Ranks
 from trainer_plugins.compat.optimizers import Group, Optimizer
 from trainer_plugins.compat.tensors import Tensor
-from trainer_plugins.parallel.options import Parallel
+from trainer_plugins.parallel.data_parallel import Parallel
+from trainer_plugins.planning.layout import Layout
 
 
 def mesh_step(optimizer: Optimizer, groups: Sequence[Group], parallel: Parallel, bucket_bytes: int) -> list[Tensor]:
@@ -21,7 +21,7 @@ def mesh_step(optimizer: Optimizer, groups: Sequence[Group], parallel: Parallel,
         optimizers.report_overflow(optimizer, bool(ranks.total(np.array([bool(flag)]))[0]))
     updated = []
     for number, group in enumerate(groups):
-        found = [None if param.stop_gradient else gradients.of(param) for param in group.params]
+        found = [None if param.stop_gradient else grads.of(param) for param in group.params]
         # Whether a gradient is Partial is agreed too, since a rank that lacks it has to take part in the same way.
         facts = [[g is not None, g is not None and meshes.placement_on(g, axis) == "partial"] for g in found]
         agreed = ranks.total(np.array(facts).ravel()).reshape(-1, 2) > 0
@@ -49,7 +49,7 @@ def _term(param: Tensor, gradient: Tensor | None, partial: bool, parallel: Paral
         values = tensors.local(gradient) * meshes.partial_weight(gradient, parallel.axis)
         return meshes.replicated_on(gradient, values, parallel.axis)
     if not partial:
-        gradients.scaled(tensors.local(gradient), 1 / parallel.ranks.count)
+        grads.scaled(tensors.local(gradient), 1 / parallel.ranks.count)
     return gradient
 
 

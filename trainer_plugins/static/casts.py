@@ -3,7 +3,7 @@
 from typing import Any
 
 from trainer_plugins import dtypes
-from trainer_plugins.compat import collectives, pir, tensors
+from trainer_plugins.compat import collectives, op_names, pir, tensors
 from trainer_plugins.compat.pir import Operation, Program
 from trainer_plugins.static.ledger import HalfCopy
 from trainer_plugins.static.programs import Programs, Update
@@ -107,13 +107,13 @@ def _casts_of(update: Update, fusion_reads: bool) -> tuple[list[Operation], str 
 
 
 def _casts_to_half(op: Operation) -> bool:
-    return op.name() == "pd_op.cast" and tensors.dtype_name(op.result(0).dtype) in dtypes.HALF
+    return op.name() == op_names.CAST and tensors.dtype_name(op.result(0).dtype) in dtypes.HALF
 
 
 def _only_fuses(op: Operation) -> bool:
     """Gradient fusion takes the parameters for their shapes."""
-    users = op.result(0).all_used_ops() if op.name() == "builtin.combine" else []
-    return bool(users) and all(user.name().startswith("pd_op.coalesce_tensor") for user in users)
+    users = op.result(0).all_used_ops() if op.name() == op_names.COMBINE else []
+    return bool(users) and all(user.name().startswith(op_names.COALESCE) for user in users)
 
 
 def _replace_casts(programs: Programs, update: Update, casts: list[Operation]) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 from trainer_plugins.compat import dist_models, pir, tensors
 from trainer_plugins.patches import Patches
 from trainer_plugins.static.ledger import Ledger
+from trainer_plugins.static.moments import offload_optimizer_state
 from trainer_plugins.static.programs import ALREADY_RUN
 from trainer_plugins.static.report import Report
 from trainer_plugins.static.shards import shard_parameter_casts
-from trainer_plugins.static.state import offload_optimizer_state
 
 
 def rewrite_dist_model(model: Any, *rewrites: Callable[..., Report]) -> list[Report]:

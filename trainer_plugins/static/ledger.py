@@ -29,10 +29,9 @@ class Ledger:
 
     @staticmethod
     def of(program: Program) -> "Ledger":
-        if not hasattr(program, "_trainer_plugins"):
-            program._trainer_plugins = Ledger()
-            static_io.attach(program, program._trainer_plugins)
-        return program._trainer_plugins
+        if static_io.attached(program) is None:
+            static_io.attach(program, Ledger())
+        return static_io.attached(program)
 
     def is_hidden(self, value: Value) -> bool:
         return value.get_defining_op().id() in self.hidden

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from trainer_plugins.compat import pir
+from trainer_plugins.compat import op_names, pir, static_io
 from trainer_plugins.compat.collectives import Ranks
 from trainer_plugins.compat.pir import Operation, Program, Value
 from trainer_plugins.static.ledger import Ledger
@@ -23,11 +23,11 @@ class Update:
         """The variable behind an operand, whether or not it is fetched from the host."""
         value = self.op.operand_source(self.operands[operand])
         source = value.get_defining_op()
-        return source.operand_source(0) if source.name() == pir.FETCH else value
+        return source.operand_source(0) if source.name() == op_names.FETCH else value
 
     def state(self) -> list[str]:
         """The operands that are variables of this update alone."""
-        others = [name for name in self.operands if name not in ("param", "grad", "learning_rate", "skip_update")]
+        others = [name for name in self.operands if name not in op_names.NOT_STATE]
         return [name for name in others if pir.is_stored(self.stored(name))]
 
     @property
@@ -46,7 +46,7 @@ class Programs:
         self.updates = _updates(main)
         self.parameters = {param.name: param for param in pir.parameters(main)}
         self.outputs = pir.outputs(startup) if self.startup else {}
-        if not self.updates and not hasattr(main, "_trainer_plugins"):
+        if not self.updates and static_io.attached(main) is None:
             raise ValueError("The main program has no optimizer. Call optimizer.minimize before rewriting it.")
         for update in self.updates if self.startup else ():
             for value in map(update.stored, ["param", *update.state()]):

@@ -6,15 +6,12 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from trainer_plugins.compat import collectives, pir
+from trainer_plugins.compat import collectives, op_names, pir
 from trainer_plugins.compat.collectives import Ranks
 from trainer_plugins.compat.pir import Operation, Program, Value
 from trainer_plugins.static.casts import HAS_COPY, broadcast_parameters, keep_half_copies, offload_masters
 from trainer_plugins.static.programs import Programs, Update
 from trainer_plugins.static.report import Report
-
-_CLIPS = ("pd_op.multiply", "pd_op.scale", "pd_op.scale_", "pd_op.clip", "pd_op.clip_by_norm")
-_REDUCTIONS = ("pd_op.all_reduce", "pd_op.all_reduce_", "pd_op.c_allreduce_sum", "pd_op.c_allreduce_sum_")
 
 
 def shard_parameter_casts(
@@ -59,7 +56,7 @@ def shard_parameter_casts(
     with pir.editing(programs.main):
         for update in programs.updates if ranks.count > 1 else ():
             gradient = _before_clipping(update.op.operand_source(update.operands["grad"]))
-            if gradient.get_defining_op().name() not in _REDUCTIONS:
+            if gradient.get_defining_op().name() not in op_names.REDUCTIONS:
                 pir.replace_by(gradient, partial(pir.average, ranks=ranks))
         for update in wanted:
             del report.left[update.name]
@@ -79,20 +76,20 @@ def _balanced(updates: list[Update], ranks: Ranks) -> dict[str, int]:
 def _before_clipping(gradient: Value) -> Value:
     """Follows an update's gradient back to where the backward pass left it. That has only `_grad` forms of these."""
     op = gradient.get_defining_op()
-    if op.name() == "builtin.split":  # a result of the loss scaler's operators, which work in place on a list
+    if op.name() == op_names.SPLIT:  # a result of the loss scaler's operators, which work in place on a list
         position = next(index for index, value in enumerate(op.results()) if value.is_same(gradient))
-        while op.name() != "builtin.combine":
+        while op.name() != op_names.COMBINE:
             op = op.operand_source(0).get_defining_op()
         return _before_clipping(op.operand_source(position))
-    if op.name() == "pd_op.add_n" and _is_penalty(
+    if op.name() == op_names.ADD_ALL and _is_penalty(
         (terms := op.operand_source(0).get_defining_op()).operands_source()[-1]
     ):
         return _before_clipping(terms.operand_source(0))
-    return _before_clipping(op.operand_source(0)) if op.name() in _CLIPS else gradient
+    return _before_clipping(op.operand_source(0)) if op.name() in op_names.CLIPS else gradient
 
 
 def _is_penalty(value: Value) -> bool:
-    while value.get_defining_op().name() in ("pd_op.scale", "pd_op.sign"):
+    while value.get_defining_op().name() in op_names.PENALTY_TERMS:
         value = value.get_defining_op().operand_source(0)
     return pir.is_stored(value)
 
@@ -110,7 +107,7 @@ def _shard(programs: Programs, update: Update, ranks: Ranks, owner: int) -> None
     fetches = [
         source
         for value in update.op.operands_source()
-        if pir.exists(value) and (source := value.get_defining_op()).name() == pir.FETCH
+        if pir.exists(value) and (source := value.get_defining_op()).name() == op_names.FETCH
     ]
     _erase_with_users(update.op)
     for fetch in fetches:

@@ -1,1 +1,1 @@
-"""The replacement optimizer step and its stages."""
+"""Timing: the optimizer step, and what builds its lanes."""

@@ -2,19 +2,17 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
 
 import numpy as np
 import paddle
 
-from trainer_plugins.compat import gradients, meshes, tensors
+from trainer_plugins.compat import grads, meshes, tensors
+from trainer_plugins.compat.clips import GradientClip
 from trainer_plugins.compat.collectives import Ranks
 from trainer_plugins.compat.optimizers import Group
 from trainer_plugins.compat.tensors import Tensor
-from trainer_plugins.parallel.sharded_weights import ShardedWeights
-from trainer_plugins.parallel.shards import gathered
-from trainer_plugins.storage.columns import Separate
-from trainer_plugins.storage.link import Link
+from trainer_plugins.memory.link import Link
+from trainer_plugins.parallel.gathering import gathered
 from trainer_plugins.updates.lane import Lane
 
 
@@ -22,7 +20,7 @@ class CustomClip:
     def __init__(self, lanes: Sequence[Lane], ranks: Ranks | None, link: Link) -> None:
         self._lanes, self._ranks, self._link = lanes, ranks, link
 
-    def __call__(self, clip: Any, number: int, group: Group, present: Sequence[np.ndarray]) -> None:
+    def __call__(self, clip: GradientClip, number: int, group: Group, present: Sequence[np.ndarray]) -> None:
         """Replaces the gradients of a group by what the clip returns, with their lane's `factor` applied.
 
         A parameter that the clip leaves out is taken out of `present`.
@@ -34,10 +32,8 @@ class CustomClip:
                 for index in np.flatnonzero(active & (lane.settings.group_of == number)):
                     param = lane.settings.params[index]
                     held[id(param)] = lane, active, index, meshes.like(param, self._whole(lane, index, blocks))
-                if isinstance(lane.weights, ShardedWeights):
-                    for block in blocks:
-                        lane.weights.gather(block)
-                        stack.callback(lane.weights.drop, block)
+                for block in blocks:
+                    stack.enter_context(lane.weights.whole(block))
             pairs = [(param, held[id(param)][-1]) for param in group.params if id(param) in held]
             results = {id(param): gradient for param, gradient in clip(pairs)}
         for key, (lane, active, index, _) in held.items():
@@ -48,7 +44,7 @@ class CustomClip:
 
     def _whole(self, lane: Lane, index: int, blocks: dict[int, Tensor]) -> Tensor:
         column, place = lane.gradients.column, lane.layout.places[index]
-        if isinstance(column, Separate):
+        if column.tensors is not None:
             return column.tensors[index]
         if place.block not in blocks:
             blocks[place.block] = self._whole_block(lane, place.block)
@@ -56,18 +52,18 @@ class CustomClip:
         return tensors.view(blocks[place.block], place.start, place.length, shape)
 
     def _whole_block(self, lane: Lane, number: int) -> Tensor:
-        column, block = lane.gradients.column, lane.layout.blocks[number]
+        column, buckets = lane.gradients.column, lane.layout.buckets_of[number]
         if self._ranks and lane.layout.ranks > 1:
-            values = paddle.concat([gathered(column, bucket, self._ranks, self._link) for bucket in block.buckets])
+            values = paddle.concat([gathered(column, bucket, self._ranks, self._link) for bucket in buckets])
         else:
-            values = self._link.to_device(column.view(block.buckets[0].whole._replace(length=block.size)))
-        if lane.gradients.factor != 1:  # on a copy: the block may hold other groups' gradients
-            values = gradients.scaled(values.clone(), lane.gradients.factor)
-        return values if column.dtype == lane.gradients.dtype else values.astype(lane.gradients.dtype)
+            values = self._link.to_device(column.view(lane.layout.blocks[number].whole))
+        if lane.gradients.scale.factor != 1:  # on a copy: the block may hold other groups' gradients
+            values = grads.scaled(values.clone(), lane.gradients.scale.factor)
+        return values if column.dtype == lane.gradients.expected.dtype else values.astype(lane.gradients.expected.dtype)
 
     def _keep(self, lane: Lane, index: int, result: Tensor) -> None:
         column = lane.gradients.column
-        if isinstance(column, Separate) and column.tensors[index].is_selected_rows():
+        if column.tensors is not None and column.tensors[index].is_selected_rows():
             if result is not column.tensors[index]:
                 column.tensors[index].copy_(result, False)
             return

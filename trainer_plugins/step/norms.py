@@ -1,66 +1,72 @@
 """Squared norms of gradients, taken where the gradients are, with one wait for the device in all."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import paddle
 
 from trainer_plugins import dtypes
-from trainer_plugins.compat import gradients, tensors
+from trainer_plugins.compat import grads, tensors
 from trainer_plugins.compat.tensors import Tensor
-from trainer_plugins.kernels.norms import squared_norms
-from trainer_plugins.storage.columns import Separate
-from trainer_plugins.storage.gradients import SPARSE
-from trainer_plugins.storage.link import Link
+from trainer_plugins.kernels.norm_loop import squared_norms
+from trainer_plugins.memory.link import Link
+from trainer_plugins.planning.specs import SPARSE
 from trainer_plugins.updates.lane import Lane
+
+NO_SUM = -1  # in place of a sum's number, for a parameter that enters none
+
+
+class Totals(NamedTuple):
+    squares: np.ndarray  # by the sum's number
+    overflow: bool
+
+
+class _Launched(NamedTuple):
+    norms: Tensor
+    into: list[int]  # the sum that each of them enters
+    factor: float
 
 
 def pieces(lane: Lane, kinds: np.ndarray, parts: int = 1) -> list[tuple[int, Tensor]]:
     """Tensors that cover this rank's gradients of a kind of 0 or more, each with its kind. A bucket makes `parts`."""
     column = lane.gradients.column
-    if isinstance(column, Separate):
+    if column.tensors is not None:
         return [(kinds[param], column.tensors[param]) for param in np.flatnonzero(kinds >= 0)]
-    runs = [run for bucket in lane.layout.buckets for run in bucket.runs(kinds, True)]
+    runs = [run for bucket in lane.layout.buckets for run in bucket.runs(kinds, joined=True)]
     longest = -(-lane.layout.largest_share // parts)
     return [(kinds[run.param], column.view(part)) for run in runs for part in run.cut(longest)]
 
 
-def measure(sums: Sequence[tuple[Lane, np.ndarray]], count: int, flag: Any, link: Link) -> np.ndarray:
-    """`count` sums of squares. `sums` says, lane by lane, which one each parameter enters, or holds -1.
+def measure(sums: Sequence[tuple[Lane, np.ndarray]], count: int, flag: Tensor | bool | None, link: Link) -> Totals:
+    """`count` sums of squares. `sums` says, lane by lane, which one each parameter enters.
 
-    The scaler's overflow `flag` is added to the last sum, so that it is read in the same wait.
+    The loss scaler's overflow `flag` is read in the same wait.
     """
-    totals = np.zeros(count)
-    launched: list[tuple[list[int], Tensor, float]] = []
-    if isinstance(flag, Tensor):
-        launched.append(([count - 1], tensors.shaped(flag.astype("float32"), [1]), 1.0))
-    elif flag:
-        totals[-1] = 1
+    squares, overflow = np.zeros(count), False
+    launched: list[_Launched] = []
     for lane, into in sums:
-        column, table = lane.gradients.column, lane.layout.table
-        if into.max() < 0:
+        column, scale = lane.gradients.column, lane.gradients.scale
+        if into.max() == NO_SUM:
             continue
-        if column.on_host and column.dtype in dtypes.FLOATS and lane.gradients.form != SPARSE:
-            rows = into[table.param]
-            squares = squared_norms(column.addresses(table), table.length * (rows >= 0), column.dtype)
-            totals += np.bincount(rows.clip(0), squares, count) * lane.gradients.factor**2
-            totals[-1] += lane.gradients.unchecked and not np.isfinite(squares).all()
-        elif found := pieces(lane, into):
-            norms = [gradients.squared_norm(gradient) for _, gradient in found]
-            launched.append(
-                (
-                    [kind for kind, _ in found],
-                    paddle.concat(norms) if len(norms) > 1 else norms[0],
-                    lane.gradients.factor,
-                )
-            )
-    for (into_each, norms, factor), values in zip(
-        launched, _read([norms for _, norms, _ in launched], link), strict=True
-    ):
+        if column.on_host and column.dtype in dtypes.FLOATS and lane.traits.gradient != SPARSE:
+            rows = lane.layout.rows
+            into_each = into[rows.param]
+            found = squared_norms(column.addresses(rows), rows.length * (into_each != NO_SUM), column.dtype)
+            squares += np.bincount(into_each.clip(0), found, count) * scale.factor**2
+            overflow |= scale.unchecked and not np.isfinite(found).all()
+        elif parts := pieces(lane, into):
+            norms = [grads.squared_norm(gradient) for _, gradient in parts]
+            joined = paddle.concat(norms) if len(norms) > 1 else norms[0]
+            launched.append(_Launched(joined, [kind for kind, _ in parts], scale.factor))
+    flags = [tensors.shaped(flag.astype("float32"), [1])] if isinstance(flag, Tensor) else []
+    read = _read([*(one.norms for one in launched), *flags], link)
+    overflow |= bool(read.pop() if flags else flag)
+    for one, values in zip(launched, read, strict=True):
         # The stock clip adds up half-precision norms in half precision.
-        totals += dtypes.rounded(np.bincount(into_each, values, count), tensors.dtype_name(norms.dtype)) * factor**2
-    return totals
+        total = dtypes.rounded(np.bincount(one.into, values, count), tensors.dtype_name(one.norms.dtype))
+        squares += total * one.factor**2
+    return Totals(squares, overflow)
 
 
 def _read(vectors: list[Tensor], link: Link) -> list[np.ndarray]:

@@ -1,15 +1,16 @@
 """The device update: state streams through the device, where the optimizer's own operator runs."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import paddle
 
-from trainer_plugins.buckets import Bucket
-from trainer_plugins.storage.columns import Column, Window
-from trainer_plugins.storage.link import Link, Pairs, Transfer
-from trainer_plugins.updates.lane import Lane
+from trainer_plugins.compat.devices import Event
+from trainer_plugins.memory.columns import Column, Window
+from trainer_plugins.memory.link import Link, Pairs, Transfer
+from trainer_plugins.planning.layout import Bucket
+from trainer_plugins.updates.lane import Lane, Update
 from trainer_plugins.updates.operator import Operator
 from trainer_plugins.updates.settings import Scales
 
@@ -21,13 +22,13 @@ class _Staged(NamedTuple):
     write_back: Pairs
 
 
-class DeviceUpdate:
+class DeviceUpdate(Update):
     """At most three buckets are on the device: one arriving, one being updated and one leaving."""
 
     def __init__(self, lane: Lane, link: Link, operator: Callable[[Lane, np.ndarray, Scales], Operator]) -> None:
         self._lane, self._link, self._operator = lane, link, operator
 
-    def apply(self, active: np.ndarray, scales: Scales, ready: Any) -> None:
+    def apply(self, active: np.ndarray, scales: Scales, ready: Event | None) -> None:
         store, link = self._lane.state.store, self._link
         operator = self._operator(self._lane, active, scales)
         buckets = self._lane.layout.touched(active)

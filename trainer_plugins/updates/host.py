@@ -1,38 +1,33 @@
 """The host update: gradients come down, one kernel does everything, and the weights go back up."""
 
-from functools import partial
-from typing import Any
-
 import numpy as np
 
-from trainer_plugins.buckets import Bucket, Span
-from trainer_plugins.compat.slots import MASTER
+from trainer_plugins.compat.devices import Event
 from trainer_plugins.compat.tensors import Tensor, own_shape, shaped
-from trainer_plugins.pipeline import UPDATE_WINDOWS
-from trainer_plugins.storage.columns import Column, Separate, Window
-from trainer_plugins.storage.link import Link, Pairs, Transfer, wait_for
-from trainer_plugins.updates.adam import AdamKernel
-from trainer_plugins.updates.lane import Lane
+from trainer_plugins.memory.columns import Column, Window
+from trainer_plugins.memory.link import Link, Pairs, Transfer, wait_for
+from trainer_plugins.planning.depths import UPDATE_WINDOWS
+from trainer_plugins.planning.layout import Bucket, Span
+from trainer_plugins.planning.specs import MASTER
+from trainer_plugins.updates.kernel import HostKernel
+from trainer_plugins.updates.lane import Lane, Update
 from trainer_plugins.updates.settings import Scales
 
-KERNELS = {"adam": partial(AdamKernel, decoupled=False), "adamw": partial(AdamKernel, decoupled=True)}
+_ACTIVE, _IDLE = 0, -1  # as kinds for `Bucket.runs`
 
 
-class HostUpdate:
-    def __init__(self, lane: Lane, link: Link) -> None:
-        self._lane, self._link = lane, link
-        self._kernel = KERNELS[str(lane.rule.kernel)]
-        self._buffers: dict[tuple[str, int], Tensor] = {}
+class HostUpdate(Update):
+    def __init__(self, lane: Lane, kernel: type[HostKernel], link: Link) -> None:
+        self._lane, self._kernel, self._link = lane, kernel, link
         self._views: dict[tuple[int, Span], Tensor] = {}
 
-    def apply(self, active: np.ndarray, scales: Scales, ready: Any) -> None:
-        """Updates the parameters of the mask `active`. Their gradients are final once the event `ready` has passed."""
+    def apply(self, active: np.ndarray, scales: Scales, ready: Event | None) -> None:
         lane, store = self._lane, self._lane.state.store
         kernel = self._kernel(lane.settings, lane.state.powers, scales)
         if not self._link.remote and store.resident:
-            kernel(lane.layout.table, active, lane.gradients.column, lane.weights.column, store.columns)
+            kernel.apply(lane.layout.rows, active, lane.gradients.column, lane.weights.column, store.columns)
             return
-        buckets, kinds = lane.layout.touched(active), active - 1
+        buckets, kinds = lane.layout.touched(active), np.where(active, _ACTIVE, _IDLE)
         uploads: list[Transfer] = []
         with store.visiting(buckets):
             coming = self._fetch(buckets[0], 0, kinds, ready)
@@ -43,7 +38,7 @@ class HostUpdate:
                         uploads[turn + 1 - UPDATE_WINDOWS].wait()  # its buffers are the next to be filled
                     coming = self._fetch(buckets[turn + 1], turn + 1, kinds, ready)
                 download.wait()
-                kernel(bucket.table, active, gradients, weights, store.open(bucket))
+                kernel.apply(bucket.rows, active, gradients, weights, store.open(bucket))
                 store.close(bucket)
                 uploads.append(
                     self._link.upload(
@@ -52,7 +47,9 @@ class HostUpdate:
                 )
         wait_for(uploads)
 
-    def _fetch(self, bucket: Bucket, turn: int, kinds: np.ndarray, ready: Any) -> tuple[Transfer, Column, Column]:
+    def _fetch(
+        self, bucket: Bucket, turn: int, kinds: np.ndarray, ready: Event | None
+    ) -> tuple[Transfer, Column, Column]:
         lane = self._lane
         gradients = self._on_host("gradients", lane.gradients.column, bucket, turn)
         weights = self._on_host("weights", lane.weights.column, bucket, turn)
@@ -65,19 +62,17 @@ class HostUpdate:
     def _on_host(self, name: str, column: Column, bucket: Bucket, turn: int) -> Column:
         if column.on_host:
             return column
-        key = name, turn % UPDATE_WINDOWS
-        if key not in self._buffers:
-            self._buffers[key] = self._link.host_zeros(self._lane.layout.largest_share, column.dtype)
-        return Window(self._buffers[key], bucket.share)
+        role = name, turn % UPDATE_WINDOWS
+        return Window(self._link.staging.buffer(role, self._lane.layout.largest_share, column.dtype), bucket.share)
 
     def _pairs(self, window: Column, column: Column, bucket: Bucket, kinds: np.ndarray) -> Pairs:
         """The bucket's parts in a window and on the device. Making two views takes longer than launching their copy."""
-        if window is column or not isinstance(window, Window):
+        if window is column:
             return []
         pairs, places = [], self._lane.layout.places
-        for run in bucket.runs(kinds, column.joined):
-            if isinstance(column, Separate) and run.length == places[run.param].length:
-                key, tensor = (id(window.buffer), run), column.tensors[run.param]
+        for run in bucket.runs(kinds, joined=column.tensors is None):
+            if column.tensors is not None and run.length == places[run.param].length:
+                key, tensor = (window.address(run), run), column.tensors[run.param]
                 if key not in self._views:
                     self._views[key] = shaped(window.view(run), own_shape(tensor))
                 pairs.append((self._views[key], tensor))

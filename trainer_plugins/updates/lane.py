@@ -1,27 +1,35 @@
 """A lane: parameters that are stored and updated alike, with everything that belongs to them."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
-from trainer_plugins.buckets import Layout
-from trainer_plugins.storage.gradients import Gradients
-from trainer_plugins.storage.state import State
-from trainer_plugins.storage.weights import Weights
-from trainer_plugins.updates.rules import Rule
-from trainer_plugins.updates.settings import Settings
+from trainer_plugins.compat.devices import Event
+from trainer_plugins.gradients.gradients import Gradients
+from trainer_plugins.memory.optimizer_state import State
+from trainer_plugins.planning.layout import Layout
+from trainer_plugins.planning.planner import Traits
+from trainer_plugins.updates.registry import Rule
+from trainer_plugins.updates.settings import Scales, Settings
+from trainer_plugins.weights.weights import Weights
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, frozen=True, kw_only=True)
 class Lane:
+    traits: Traits
     layout: Layout
     rule: Rule
     settings: Settings
     state: State
     weights: Weights
     gradients: Gradients
-    split_axes: tuple[str, ...]  # of a mesh, along which the ranks hold different parts of its parameters
 
     def advance_powers(self, active: np.ndarray) -> None:
         for name, values in self.state.powers.items():
             np.multiply(values, self.settings.option(self.rule.powers[name]).astype(values.dtype), values, where=active)
+
+
+class Update(Protocol):
+    def apply(self, active: np.ndarray, scales: Scales, ready: Event | None) -> None:
+        """Updates the parameters of the mask `active`. Their gradients are final once `ready` has passed."""

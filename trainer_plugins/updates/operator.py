@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 import paddle
 
-from trainer_plugins.buckets import Bucket, Span
-from trainer_plugins.compat import devices, gradients, optimizers, tensors
-from trainer_plugins.compat.slots import Slot, Tables
+from trainer_plugins.compat import devices, grads, optimizers, tensors
+from trainer_plugins.compat.slots import Slot, StateTables
 from trainer_plugins.compat.tensors import Tensor, shaped
-from trainer_plugins.storage.columns import Column, Separate
+from trainer_plugins.memory.columns import Column
+from trainer_plugins.planning.layout import Bucket, Span
 from trainer_plugins.updates.lane import Lane
 from trainer_plugins.updates.settings import Scales
 
@@ -19,7 +19,7 @@ class Operator:
 
     def __init__(self, lane: Lane, active: np.ndarray, scales: Scales) -> None:
         self._lane, self._active, self._scales = lane, active, scales
-        self._optimizer, self._tables = lane.settings.optimizer, Tables(lane.settings.optimizer)
+        self._optimizer, self._tables = lane.settings.optimizer, StateTables(lane.settings.optimizer)
         traits = np.column_stack([lane.settings.kinds(), *scales, *lane.state.powers.values()])
         changes = np.concatenate([[False], (traits[1:] != traits[:-1]).any(axis=1)])
         self._kinds = np.where(active, changes.cumsum(), -1)
@@ -27,14 +27,15 @@ class Operator:
         self._done: list[tuple[int, Tensor]] = []
         optimizers.begin_operators(self._optimizer)
 
-    def __call__(self, bucket: Bucket, grads: Column, state: Mapping[str, Column]) -> None:
+    def __call__(self, bucket: Bucket, gradients: Column, state: Mapping[str, Column]) -> None:
         lane = self._lane
         if lane.rule.elementwise:
-            for run in bucket.runs(self._kinds, grads.joined and lane.weights.column.joined):
-                self._update_run(run, grads, state)
+            joined = gradients.tensors is None and lane.weights.column.tensors is None
+            for run in bucket.runs(self._kinds, joined=joined):
+                self._update_run(run, gradients, state)
         else:
             for param in bucket.members[self._active[bucket.members]]:
-                self._update_tensor(lane.layout.places[param], grads, state)
+                self._update_tensor(lane.layout.places[param], gradients, state)
 
     def finish(self) -> None:
         """Lets an optimizer that works on whole tensors end its step. For the others, the step advances the powers."""
@@ -43,7 +44,7 @@ class Operator:
             pairs = [(settings.params[param], g) for param, g in self._done if settings.group_of[param] == number]
             optimizers.finish_operators(self._optimizer, settings.groups[number], pairs)
 
-    def _update_run(self, run: Span, grads: Column, state: Mapping[str, Column]) -> None:
+    def _update_run(self, run: Span, gradients: Column, state: Mapping[str, Column]) -> None:
         lane = self._lane
         # The operator advances the powers that it is given, and a parameter may span several calls: it gets copies.
         shown = [
@@ -51,9 +52,9 @@ class Operator:
             for slot in lane.state.slots[run.param]
         ]
         weights = optimizers.stand_in(lane.weights.column.view(run), lane.settings.params[run.param])
-        self._run(run.param, weights, grads.view(run), shown)
+        self._run(run.param, weights, gradients.view(run), shown)
 
-    def _update_tensor(self, place: Span, grads: Column, state: Mapping[str, Column]) -> None:
+    def _update_tensor(self, place: Span, gradients: Column, state: Mapping[str, Column]) -> None:
         lane, param = self._lane, self._lane.settings.params[place.param]
         shown = [
             (
@@ -62,10 +63,14 @@ class Operator:
             )
             for slot in lane.state.slots[place.param]
         ]
-        gradient = grads.tensors[place.param] if isinstance(grads, Separate) else shaped(grads.view(place), param.shape)
+        gradient = (
+            gradients.tensors[place.param]
+            if gradients.tensors is not None
+            else shaped(gradients.view(place), param.shape)
+        )
         self._run(place.param, param, gradient, shown)
         # A window's memory must not outlive its bucket, and `_finish_update` only asks whether there is a gradient.
-        self._done.append((place.param, gradient if grads is lane.gradients.column else param))
+        self._done.append((place.param, gradient if gradients is lane.gradients.column else param))
 
     def _power(self, slot: Slot, param: int) -> Tensor:
         value = self._lane.state.powers[slot.name][param : param + 1].copy()
@@ -77,11 +82,11 @@ class Operator:
         lane = self._lane
         factor, low, high = (float(values[param]) for values in self._scales)
         if factor != 1:
-            gradient = gradients.scaled(gradient, factor)
+            gradient = grads.scaled(gradient, factor)
         if (low, high) != (-np.inf, np.inf):
             gradient = paddle.clip(gradient, low, high)
-        if tensors.dtype_name(gradient.dtype) != lane.gradients.dtype:
-            gradient = gradient.astype(lane.gradients.dtype)
+        if tensors.dtype_name(gradient.dtype) != lane.gradients.expected.dtype:
+            gradient = gradient.astype(lane.gradients.expected.dtype)
         group = lane.settings.groups[lane.settings.group_of[param]]
         with self._tables.showing(shown):
             optimizers.run_operator(self._optimizer, group, weights, gradient, float(self._ratios[param]))

@@ -20,11 +20,13 @@ class Scales(NamedTuple):
 
 
 class Settings:
-    def __init__(self, optimizer: Optimizer, groups: Sequence[Group], params: Sequence[Tensor], group_of: Any) -> None:
+    def __init__(
+        self, optimizer: Optimizer, groups: Sequence[Group], params: Sequence[Tensor], group_of: Sequence[int]
+    ) -> None:
         self.optimizer, self.groups, self.params = optimizer, groups, params
         self.group_of = np.array(group_of, np.int64)
         self._known: dict[str, tuple[list[Any], Any]] = {}
-        self._decay_filter: Any = None
+        self._fixed_filter: Callable[[str], bool] | None = None
         self._decays = np.ones(len(params), bool)
 
     def option(self, name: str) -> np.ndarray:
@@ -33,7 +35,7 @@ class Settings:
 
     def rates(self) -> np.ndarray:
         """Each parameter's multiple of the learning rate."""
-        return self._each("optimize_attr", None, _rates)
+        return self._each(optimizers.RATE, None, _rates)
 
     def ratios(self) -> np.ndarray:
         ratio = optimizers.rate_ratio(self.optimizer)
@@ -44,26 +46,32 @@ class Settings:
         decays = optimizers.decay_filter(self.optimizer)
         if decays is None:
             return np.ones(len(self.params), bool)
-        # The trainer's own filter searches a fixed list, which for many tensors takes longer than the update.
-        is_fixed = getattr(decays, "__qualname__", "").startswith("Trainer.create_optimizer.")
-        if decays is not self._decay_filter or not is_fixed:
-            self._decay_filter, self._decays = decays, np.array([bool(decays(param.name)) for param in self.params])
+        if decays is self._fixed_filter:
+            return self._decays
+        # The trainer's own filter searches a list that never changes, which for many tensors takes longer than a step.
+        if (names := optimizers.fixed_decay_names(decays)) is not None:
+            self._fixed_filter, decays = decays, set(names).__contains__
+        else:
+            self._fixed_filter = None
+        self._decays = np.array([bool(decays(param.name)) for param in self.params])
         return self._decays
 
     def regularizers(self) -> tuple[list[Any], np.ndarray]:
         """The distinct regularizers, None among them, and each parameter's index into that list."""
-        distinct, index = self._each("regularizer", None, _distinct)
+        distinct, index = self._each(optimizers.REGULARIZER, None, _distinct)
         return [regularizer or self.optimizer.regularization for regularizer in distinct], index
 
     def clipped(self) -> np.ndarray:
-        return self._each("need_clip", True, lambda values: np.array([value is not False for value in values]))
+        return self._each(
+            optimizers.NEEDS_CLIP, True, lambda values: np.array([value is not False for value in values])
+        )
 
     def kinds(self) -> np.ndarray:
         """Rows of numbers, one a parameter, that are equal for parameters which an operator treats alike."""
         regularizers, index = self.regularizers()
         numbers: dict[Any, int] = {}
         alike = np.array([numbers.setdefault(optimizers.penalty(r) or r, len(numbers)) for r in regularizers])
-        has_own = [getattr(param, "regularizer", None) is not None for param in self.params]
+        has_own = [getattr(param, optimizers.REGULARIZER, None) is not None for param in self.params]
         return np.column_stack([self.group_of, self.decays(), self.rates(), self.ratios(), alike[index], has_own])
 
     def _each(self, attribute: str, default: Any, convert: Callable[[list[Any]], Any]) -> Any:

@@ -1,0 +1,106 @@
+"""A parameter's gradient, wherever Paddle keeps it, and the operators that measure one."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import paddle
+from paddle import _C_ops
+from paddle.base import core
+from paddle.nn import clip
+
+from trainer_plugins.compat.tensors import Tensor, dtype_name, has_memory
+
+
+def has_main_grad(param: Tensor) -> bool:
+    """Under `amp_master_grad`, a hook moves the gradient to `param.main_grad`, in fp32."""
+    return hasattr(param, "main_grad")
+
+
+def expected_dtype(param: Tensor) -> str:
+    return "float32" if has_main_grad(param) else dtype_name(param.dtype)
+
+
+def read(params: Sequence[Tensor], *, main: bool) -> list[Tensor | None]:
+    """The gradients of `params`, with None for a frozen one."""
+    if main:
+        return [None if param.stop_gradient else param.main_grad for param in params]
+    return core.eager.get_all_grads(params)
+
+
+def of(param: Tensor) -> Tensor | None:
+    gradient = param.main_grad if has_main_grad(param) else param._grad_ivar()
+    if gradient is None or not gradient.is_dist() or has_memory(gradient):
+        return gradient
+    # Paddle keeps one that it has released, and gives one without values to the ranks outside its mesh.
+    return None if paddle.distributed.get_rank() in gradient.process_mesh.process_ids else gradient
+
+
+def bind(param: Tensor, gradient: Tensor) -> None:
+    """Makes `gradient` the tensor into which the backward pass adds."""
+    if has_main_grad(param):
+        param.main_grad = gradient
+    else:
+        param._copy_gradient_from(gradient)
+        param._unset_fake_empty()  # after `clear_grad`, Paddle would replace the tensor instead
+
+
+def clear(param: Tensor, *, set_to_zero: bool) -> None:
+    """What the stock `clear_grad` does to one parameter."""
+    if param.stop_gradient:
+        return
+    if not has_main_grad(param):
+        param.clear_gradient(set_to_zero)
+    elif param.main_grad is not None:
+        param.main_grad = param.main_grad.zero_() if set_to_zero else None
+
+
+def before_accumulation(params: Sequence[Tensor], method: Callable[[int, Tensor | None], None]) -> list[Any]:
+    """Calls `method` with a parameter's index and its finished gradient, before that is added. Returns the handles.
+
+    The method is held weakly: Python cannot collect a cycle that passes through Paddle's hooks.
+    """
+    reference = weakref.WeakMethod(method)
+
+    def call(index: int, gradient: Tensor | None) -> None:
+        if hook := reference():
+            with paddle.no_grad():
+                hook(index, gradient if gradient is not None and gradient._is_initialized() else None)
+
+    return [param.register_hook(partial(call, index)) for index, param in enumerate(params)]
+
+
+def after_accumulation(params: Sequence[Tensor], method: Callable[[int], None]) -> None:
+    """Calls `method` with a parameter's index when its gradient has been added, after all of the user's hooks.
+
+    These hooks cannot be removed. They fall silent when the method's object is gone.
+    """
+    reference = weakref.WeakMethod(method)
+
+    def call(index: int) -> None:
+        if hook := reference():
+            with paddle.no_grad():
+                hook(index)
+
+    for index, param in enumerate(params):
+        param._register_backward_hook(partial(call, index))
+
+
+def after_backward(hook: Callable[[], None]) -> None:
+    """Calls `hook` once, when the running backward pass ends. Reentrant recompute runs a pass of its own."""
+    core.eager._add_backward_final_hook(hook)
+
+
+def squared_norm(gradient: Tensor) -> Tensor:
+    """As the stock clip computes it: of shape [1], and in the gradient's type unless the user asked for fp32."""
+    if gradient.is_selected_rows():
+        gradient = clip.merge_selected_rows(gradient)._get_tensor_from_selected_rows()
+    return clip._squared_l2_norm(gradient)
+
+
+def scaled(gradient: Tensor, factor: float) -> Tensor:
+    """In place, unless the gradient is sparse."""
+    if gradient.is_selected_rows():
+        return paddle.scale(gradient, factor)
+    return _C_ops.scale_(gradient, factor, 0.0, True)

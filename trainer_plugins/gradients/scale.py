@@ -1,0 +1,27 @@
+"""What a lane's stored gradients still have to be multiplied by. Nothing else writes it."""
+
+
+class Scale:
+    """Scaling gradients in host memory would cost a pass over them, so the update's own pass does it."""
+
+    def __init__(self) -> None:
+        self._factor, self._unchecked = 1.0, False
+
+    @property
+    def factor(self) -> float:
+        return self._factor
+
+    @property
+    def unchecked(self) -> bool:
+        """Whether the loss scaler has left the search for an overflow to the step."""
+        return self._unchecked
+
+    def divide(self, divisor: float) -> None:
+        self._factor /= divisor
+
+    def unscale(self, loss_scale: float) -> None:
+        self._factor, self._unchecked = self._factor / loss_scale, True
+
+    def reset(self) -> None:
+        """The gradients have been cleared."""
+        self._factor, self._unchecked = 1.0, False

@@ -1,0 +1,38 @@
+"""Buffers in which gradients add up after they have been taken from their parameters."""
+
+from typing import Protocol
+
+from trainer_plugins.compat.tensors import Tensor, flat
+from trainer_plugins.memory.columns import Blocks
+from trainer_plugins.memory.link import Link
+from trainer_plugins.planning.layout import Layout, Span
+
+
+class Sums(Protocol):
+    column: Blocks
+
+    def add(self, span: Span, values: Tensor) -> None: ...
+
+    def include(self, span: Span) -> None:
+        """After `finish`: other code is about to write there."""
+        return
+
+    def finish(self) -> None:
+        """Makes `column` hold all that was added since `clear`, and zeros elsewhere."""
+        return
+
+    def clear(self) -> None: ...
+
+
+class DeviceSums(Sums):
+    """The `whole` blocks, or this rank's shares."""
+
+    def __init__(self, layout: Layout, dtype: str, link: Link, *, whole: bool) -> None:
+        self.column = Blocks([link.zeros(length, dtype) for length in layout.lengths(whole=whole)], whole=whole)
+
+    def add(self, span: Span, values: Tensor) -> None:
+        self.column.view(span).add_(flat(values))
+
+    def clear(self) -> None:
+        for buffer in self.column.buffers:
+            buffer.zero_()

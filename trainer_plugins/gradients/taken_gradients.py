@@ -1,0 +1,88 @@
+"""Gradients that leave their parameter as soon as the backward pass has finished them."""
+
+import numpy as np
+
+from trainer_plugins.compat import grads, meshes
+from trainer_plugins.compat.taking import Taker
+from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.gradients.gradients import Expected, Gradients
+from trainer_plugins.gradients.scale import Scale
+from trainer_plugins.gradients.sums import Sums
+from trainer_plugins.memory.columns import Blocks
+from trainer_plugins.planning.layout import Layout
+
+
+class TakenGradients(Gradients):
+    """A parameter that has had a gradient keeps one, of zeros, until `clear(False)`: that is the stock rule."""
+
+    taken = True
+
+    def __init__(self, expected: Expected, layout: Layout, sums: Sums, *, wrapped: bool) -> None:
+        self.expected, self.scale, self.layout, self.sums = expected, Scale(), layout, sums
+        self.params = expected.params
+        self.held = np.zeros(len(self.params), bool)
+        self._pending = self._released = False
+        self._taker = Taker(self.params, wrapped=wrapped)
+        grads.after_accumulation(self.params, self._on_gradient)
+
+    @property
+    def column(self) -> Blocks:
+        return self.sums.column
+
+    def collect(self) -> np.ndarray:
+        self.sums.finish()
+        self.include(self.held)
+        return self.held & [not param.stop_gradient for param in self.params]
+
+    def flush(self) -> None:
+        """Takes the gradients that no hook has seen: those assigned by hand, or older than this object."""
+        for index, gradient in enumerate(self.expected.read()):
+            if gradient is not None:
+                self._take(index, gradient)
+
+    def include(self, present: np.ndarray) -> None:
+        self.held |= present
+        for index in np.flatnonzero(present) if self.column.whole else ():
+            self.sums.include(self.layout.places[index])
+
+    def has_pending(self) -> bool:
+        return self._pending
+
+    def held_parameters(self) -> list[Tensor]:
+        return [self.params[index] for index in np.flatnonzero(self.held)]
+
+    def clear(self, *, set_to_zero: bool) -> None:
+        self.sums.clear()
+        self.scale.reset()
+        self._pending = False
+        if not set_to_zero:
+            self.held[:] = False
+
+    def release(self) -> None:
+        self._released = True
+        self._taker.release()
+        self.clear(set_to_zero=True)
+        self.sums.column.free()
+
+    def _on_gradient(self, index: int) -> None:
+        if not self._released and not self._taker.busy:
+            self._arrive(index)
+
+    def _arrive(self, index: int) -> None:
+        if (gradient := self._taker.find(index)) is not None:
+            self._take(index, gradient)
+
+    def _take(self, index: int, gradient: Tensor) -> None:
+        if gradient.is_selected_rows():
+            raise ValueError(
+                f"The gradient of {self.params[index].name} is sparse, so it cannot be offloaded or sharded. "
+                "Make it dense, or train without --offload_gradients and at a sharding level of 0."
+            )
+        own = meshes.own_gradient(self.params[index], gradient, self.expected.axis)
+        self.held[index] = self._pending = True
+        values = own.contiguous() if self.expected.fits(own) else own.astype(self.expected.form).contiguous()
+        self._taker.take(index, gradient)
+        self._add(index, values)
+
+    def _add(self, index: int, values: Tensor) -> None:
+        self.sums.add(self.layout.places[index], values)

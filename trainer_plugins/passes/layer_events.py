@@ -1,0 +1,81 @@
+"""The events of a model's forward and backward passes, layer by layer."""
+
+import dataclasses
+from functools import partial
+from typing import Protocol
+
+import paddle
+from paddle.nn import Layer
+
+from trainer_plugins.compat import layers
+from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.patches import Patches
+
+
+class BackwardListener(Protocol):
+    """Hears of the backward pass through one call of a layer. A retained graph may run several times."""
+
+    wants_end: bool
+
+    def begin(self) -> None:
+        """The first of the layer's outputs has its gradient."""
+
+    def end(self) -> None:
+        """All of the layer's inputs have theirs. A layer whose inputs need none never hears this."""
+
+
+class PassListener(Protocol):
+    def before_layer(self, layer: Layer) -> None: ...
+
+    def after_layer(self, layer: Layer, outputs: list[Tensor]) -> BackwardListener | None: ...
+
+    def end_pass(self) -> None:
+        """The model's own forward pass has returned."""
+
+
+def listen(model: Layer, listener: PassListener, patches: Patches) -> None:
+    def before(layer: Layer, inputs: object) -> None:
+        listener.before_layer(layer)
+
+    def after(layer: Layer, inputs: object, outputs: object) -> None:
+        is_record = dataclasses.is_dataclass(outputs) and not isinstance(outputs, dict)
+        results = list(layers.tensors_in(vars(outputs) if is_record else outputs))
+        backward = listener.after_layer(layer, results)
+        if backward and paddle.is_grad_enabled():
+            _Call(backward, list(layers.tensors_in(inputs)), results)
+        if layer is model:
+            listener.end_pass()
+
+    for layer in layers.eager_layers(model):
+        patches.also(layer.register_forward_pre_hook(before).remove)
+        patches.also(layer.register_forward_post_hook(after).remove)
+
+
+class _Call:
+    """Turns the gradients of one call's outputs and inputs into a beginning and an end."""
+
+    def __init__(self, listener: BackwardListener, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        self._listener = listener
+        self._begun: set[int] = set()  # the outputs that have their gradient
+        sources = [tensor for tensor in inputs if _is_computed(tensor)] if listener.wants_end else []
+        self._sources, self._ended = len(sources), 0
+        for number, tensor in enumerate(outputs):
+            if _is_computed(tensor):
+                tensor.register_hook(partial(self._on_output, number))
+        for tensor in sources:
+            tensor.register_hook(self._on_input)
+
+    def _on_output(self, number: int, _: Tensor) -> None:
+        if not self._begun or number in self._begun:
+            self._begun, self._ended = set(), 0
+            self._listener.begin()
+        self._begun.add(number)
+
+    def _on_input(self, _: Tensor) -> None:
+        self._ended += 1
+        if self._begun and self._ended == self._sources:
+            self._listener.end()
+
+
+def _is_computed(tensor: Tensor) -> bool:
+    return not tensor.stop_gradient and not tensor.is_leaf

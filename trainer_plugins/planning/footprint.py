@@ -1,0 +1,110 @@
+"""The bytes that a plan takes on each tier of one rank, activations aside."""
+
+from typing import NamedTuple
+
+from trainer_plugins import dtypes
+from trainer_plugins.planning.depths import DISK_WINDOWS, GRADIENT_COPIES, UPDATE_WINDOWS
+from trainer_plugins.planning.planner import LanePlan, Plan, Tier
+from trainer_plugins.planning.specs import SPARSE, ParamSpec
+
+
+class Footprint(NamedTuple):
+    device: int
+    host: int
+    disk: int
+
+
+def stored(plan: Plan) -> Footprint:
+    """What a run holds from its first step to its last: weights, gradients and state."""
+    device, host, disk = _weights(plan), 0, 0
+    for lane in plan.lanes:
+        gradients, tier = _gradients(lane), lane.traits.state_tier
+        device += lane.state_bytes * (tier is Tier.DEVICE) + (0 if lane.traits.host_sum else gradients)
+        host += lane.state_bytes * (tier is Tier.HOST) + (gradients if lane.traits.host_sum else 0)
+        disk += lane.state_bytes * (tier is Tier.DISK)
+    return Footprint(device, host, disk)
+
+
+def device_state(plan: Plan) -> int:
+    return sum(lane.state_bytes for lane in plan.lanes if not lane.traits.offloaded)
+
+
+def peak(plan: Plan) -> Footprint:
+    """The same with what exists for a moment, and with the windows through which buckets pass."""
+    device, host, disk = stored(plan)
+    device += max([_in_backward(plan), *(_in_step(lane) for lane in plan.lanes)])
+    if plan.placement.level == 3:  # the weights become whole again when training ends, and the last of them is copied
+        whole = [_weight_bytes(spec) for spec in plan.specs]
+        device = max(device, device_state(plan) + sum(whole) + max(whole))
+    return Footprint(device, host + sum(_host_windows(lane, plan) for lane in plan.lanes), disk)
+
+
+def _weight_bytes(spec: ParamSpec) -> int:
+    return spec.size * dtypes.itemsize(spec.dtype)
+
+
+def _gradient_size(lane: LanePlan) -> int:
+    """The bytes of an element of its gradients, as the backward pass gives them."""
+    return 0 if lane.traits.gradient in (None, SPARSE) else dtypes.itemsize(str(lane.traits.gradient))
+
+
+def _weights(plan: Plan) -> int:
+    sharded = [lane for lane in (*plan.lanes, *plan.frozen) if lane.traits.level == 3]
+    elsewhere = sum(sum(map(_weight_bytes, lane.specs)) * (1 - 1 / lane.layout.ranks) for lane in sharded)
+    return sum(map(_weight_bytes, plan.specs)) - round(elsewhere)
+
+
+def _gradients(lane: LanePlan) -> int:
+    shards = lane.layout.ranks if lane.traits.level >= 2 else 1
+    size = dtypes.itemsize(lane.traits.host_sum) if lane.traits.host_sum else _gradient_size(lane)
+    return lane.layout.size // shards * size
+
+
+def _in_backward(plan: Plan) -> int:
+    """Gradients that the backward pass has just made or that are on their way out, and gathered weights."""
+    if not plan.lanes:
+        return 0
+    placement, size = plan.placement, max(map(_gradient_size, plan.lanes))
+    bucket = max(lane.layout.largest_share * lane.layout.ranks for lane in plan.lanes)
+    trained = [spec for spec in plan.specs if spec.gradient]
+    largest = max(spec.size for spec in trained)
+    fresh = max(spec.size * (3 if spec.tied else 1) for spec in trained)  # two gradients, and then their sum
+    if placement.sharding is None or placement.level < 2:
+        leaving = _leaving(trained, bucket, again=placement.accumulates) if placement.offloads_gradients else 0
+        return size * max(fresh, leaving)
+    reduced = bucket // placement.sharding.ranks * (GRADIENT_COPIES if placement.offloads_gradients else 1)
+    if placement.level == 3:  # one layer's weights, and its block of gradients
+        return size * (largest + max(fresh, 2 * largest) + reduced)
+    unfinished = min(sum(spec.size for spec in trained), max(largest, bucket) + 2 * bucket)
+    return size * (max(fresh, largest + unfinished) + reduced)
+
+
+def _leaving(specs: list[ParamSpec], bucket: int, *, again: bool) -> int:
+    """The most elements of gradients that are on the device together, when each stays until its copies have ended."""
+    copies: list[ParamSpec] = []  # the gradient that each of the latest belongs to
+    most = 0
+    for spec in specs[::-1] * (1 + again):
+        most = max(most, spec.size + sum({id(other): other.size for other in copies}.values()))
+        copies = [*copies, *[spec] * -(-spec.size // bucket)][-GRADIENT_COPIES:]
+    return most
+
+
+def _in_step(lane: LanePlan) -> int:
+    """A bucket that is being reduced."""
+    share = lane.layout.largest_share
+    staged = share * lane.layout.ranks if lane.traits.host_sum else 0
+    return _gradient_size(lane) * (share + staged) if lane.traits.level == 1 else 0
+
+
+def _host_windows(lane: LanePlan, plan: Plan) -> int:
+    traits, layout = lane.traits, lane.layout
+    total = 0
+    if lane.host_update and plan.placement.has_device:
+        passing = dtypes.itemsize(traits.dtype) + (0 if traits.host_sum else _gradient_size(lane))
+        total += min(UPDATE_WINDOWS, layout.bucket_count) * layout.largest_share * passing
+    if traits.host_sum and plan.placement.accumulates:
+        total += GRADIENT_COPIES * layout.largest_share * layout.ranks * _gradient_size(lane)
+    if traits.state_tier is Tier.DISK:
+        state = sum(slot.element_bytes for slot in traits.slots)
+        total += min(DISK_WINDOWS, layout.bucket_count) * layout.largest_share * state
+    return total

@@ -1,0 +1,97 @@
+"""Where things are asked to live. Every flag is a way to write a placement."""
+
+import math
+from dataclasses import dataclass, replace
+from numbers import Real
+
+UPDATES = ("auto", "host", "device")
+DEFAULT_BUCKET_MB = 32.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Offload:
+    update: str = "auto"
+    bucket_mb: float | None = None  # None leaves it to `Placement.default_bucket_mb`
+    gradients: bool = False
+    directory: str | None = None
+    ratio: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.update not in UPDATES:
+            raise ValueError(f"Unknown --offload_update mode {self.update!r}. Use one of {', '.join(UPDATES)}.")
+        check_bucket(self.bucket_mb)
+        if isinstance(self.ratio, bool) or not isinstance(self.ratio, Real) or not 0 <= float(self.ratio) <= 1:
+            raise ValueError(f"--offload_ratio (ratio) is a share of the state, from 0 to 1, not {self.ratio!r}.")
+        if self.directory == "":
+            raise ValueError("--offload_dir (directory) is empty. Give a path, or leave it out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sharding:
+    """Data parallelism, as one rank sees it. Level 1 shares out the state, 2 the gradients too, 3 the weights too."""
+
+    level: int
+    rank: int
+    ranks: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    offload: Offload | None = None
+    flatten: bool = False
+    sharding: Sharding | None = None
+    default_bucket_mb: float = DEFAULT_BUCKET_MB
+    accumulates: bool = True  # whether a step may have several backward passes
+    has_device: bool = True  # on the CPU, the host is the device
+
+    @property
+    def level(self) -> int:
+        return self.sharding.level if self.sharding else 0
+
+    @property
+    def directory(self) -> str | None:
+        return self.offload.directory if self.offload else None
+
+    @property
+    def bucket_bytes(self) -> int:
+        return int(((self.offload and self.offload.bucket_mb) or self.default_bucket_mb) * 2**20)
+
+    @property
+    def offloads_gradients(self) -> bool:
+        return self.offload is not None and self.offload.gradients
+
+    @property
+    def takes_gradients(self) -> bool:
+        """Whether gradients leave their parameters during the backward pass."""
+        return self.offloads_gradients or self.level >= 2
+
+    @property
+    def owns_gradients(self) -> bool:
+        """Whether the step keeps the gradients, and so has to unscale and clear them."""
+        return self.flatten or self.sharding is not None or self.takes_gradients
+
+    @property
+    def only_averages(self) -> bool:
+        return self.sharding is not None and not (self.level or self.offload or self.flatten)
+
+    def after_training(self) -> "Placement":
+        """The model is a plain model again, and offloaded state stays where it is."""
+        offload = self.offload and replace(self.offload, gradients=False)
+        return replace(self, flatten=False, sharding=None, offload=offload)
+
+
+def check_bucket(size: object) -> None:
+    if size is not None and (isinstance(size, bool) or not isinstance(size, Real) or not 0 < float(size) < math.inf):
+        raise ValueError(
+            f"--optimizer_bucket_mb (bucket_mb) must be a positive number of megabytes, not {size!r}. "
+            f"The default is {DEFAULT_BUCKET_MB:g}."
+        )
+
+
+def check_level(level: object) -> int:
+    if isinstance(level, bool) or str(level) not in ("0", "1", "2", "3"):
+        raise ValueError(
+            f"The sharding level must be 0, 1, 2 or 3, not {level!r}. Level 1 shards the optimizer state, 2 the "
+            "gradients too, and 3 the parameters too."
+        )
+    return int(str(level))

@@ -1,0 +1,159 @@
+"""The one planner: from the parameters' shapes and a placement to lanes and their layouts."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from trainer_plugins import dtypes
+from trainer_plugins.planning.depths import PIPELINE_BUCKETS, PIPELINE_ELEMENTS
+from trainer_plugins.planning.layout import Layout
+from trainer_plugins.planning.placement import Placement
+from trainer_plugins.planning.specs import SPARSE, ParamSpec, SlotSpec
+
+_STAGED_BUCKETS = 1.25  # the state of one bucket, of which three are on the device with the operator's temporaries
+
+
+class Tier(Enum):
+    DEVICE = "device"
+    HOST = "host"
+    DISK = "disk"
+
+
+class Traits(NamedTuple):
+    """What the parameters of one lane have in common."""
+
+    dtype: str
+    level: int  # of sharding
+    gradient: str | None = None  # a type, or SPARSE. A lane of frozen weights has none
+    host_sum: str | None = None  # the type in which gradients add up on the host, if they are offloaded
+    main_grad: bool = False
+    slots: tuple[SlotSpec, ...] = ()
+    state_tier: Tier = Tier.DEVICE
+    why_whole: str | None = None
+    split_axes: tuple[str, ...] = ()
+
+    @property
+    def offloaded(self) -> bool:
+        return self.state_tier is not Tier.DEVICE
+
+
+@dataclass(eq=False, frozen=True, kw_only=True)
+class LanePlan:
+    traits: Traits
+    specs: list[ParamSpec]  # in the order of the layout
+    numbers: list[int]  # their positions among those that `plan` was given
+    layout: Layout
+    host_update: bool  # whether a host kernel updates it
+    flat: bool  # whether its weights and gradients are joined in blocks
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(spec.state_bytes for spec in self.specs) // self.layout.ranks
+
+
+@dataclass(eq=False, frozen=True)
+class Plan:
+    placement: Placement
+    specs: Sequence[ParamSpec]
+    lanes: list[LanePlan]  # of the parameters that are updated
+    frozen: list[LanePlan]  # of the others, where they do not simply stay on the device
+
+
+def plan(specs: Sequence[ParamSpec], placement: Placement) -> Plan:
+    """Sorts the parameters into lanes, and decides where each lives and what updates it.
+
+    Raises:
+        ValueError: The placement asks for a host update that does not exist.
+    """
+    offloaded = _state_to_offload(specs, placement.offload.ratio) if placement.offload else set()
+    alike: dict[Traits, list[int]] = defaultdict(list)
+    for number, spec in enumerate(specs):
+        if spec.gradient is not None:
+            alike[_traits(spec, placement, offloaded=number in offloaded)].append(number)
+        # Frozen vectors stay whole: they are small, and a forward pass may write them, as batch norm does.
+        elif _level(spec, placement) == 3 and len(spec.shape) > 1:
+            alike[Traits(spec.dtype, level=3)].append(number)
+    # Lanes that stay on the device come first, so that their kernels run while the host works on the others.
+    lanes = [_lane(traits, alike[traits], specs, placement) for traits in sorted(alike, key=lambda t: t.offloaded)]
+    trained = [lane for lane in lanes if lane.traits.gradient]
+    return Plan(placement, specs, trained, [lane for lane in lanes if not lane.traits.gradient])
+
+
+def _state_to_offload(specs: Sequence[ParamSpec], ratio: float) -> set[int]:
+    """Whole parameters whose state comes closest to `ratio` of the bytes: the largest that fit first."""
+    sizes = {number: spec.state_bytes for number, spec in enumerate(specs) if spec.gradient and spec.may_offload}
+    room, chosen = ratio * sum(sizes.values()), set()
+    for number in sorted(sizes, key=lambda number: -sizes[number]) if ratio else ():
+        if sizes[number] <= room:
+            room -= sizes[number]
+            chosen.add(number)
+    return chosen
+
+
+def _level(spec: ParamSpec, placement: Placement) -> int:
+    if not spec.may_shard:
+        return 0
+    # No layer would gather a parameter that is not the model's, such as one of the loss.
+    return min(placement.level, 2) if spec.layer is None else placement.level
+
+
+def _traits(spec: ParamSpec, placement: Placement, *, offloaded: bool) -> Traits:
+    sum_dtype = "float32" if placement.accumulates and spec.gradient in dtypes.HALF else spec.gradient
+    return Traits(
+        dtype=spec.dtype,
+        level=_level(spec, placement),
+        gradient=spec.gradient,
+        host_sum=sum_dtype if placement.offloads_gradients and spec.gradient != SPARSE else None,
+        main_grad=spec.main_grad,
+        slots=spec.slots,
+        state_tier=Tier.DEVICE if not offloaded else Tier.DISK if placement.directory else Tier.HOST,
+        why_whole=spec.update.why_whole,
+        split_axes=spec.split_axes,
+    )
+
+
+def _lane(traits: Traits, numbers: list[int], everyone: Sequence[ParamSpec], placement: Placement) -> LanePlan:
+    by_layer = traits.level == 3  # such a block is fetched for one layer. Otherwise, alike neighbours share calls
+    numbers = sorted(numbers, key=lambda n: (everyone[n].layer or 0,) if by_layer else everyone[n].treatment)
+    specs = [everyone[number] for number in numbers]
+    host_update = _uses_kernel(traits, specs, placement)
+    sharding = placement.sharding if traits.level else None
+    layout = Layout(
+        [spec.size for spec in specs],
+        _capacity(traits, specs, placement, host_update=host_update),
+        split=traits.why_whole is None,
+        rank=sharding.rank if sharding else 0,
+        ranks=sharding.ranks if sharding else 1,
+        owners=[spec.layer or 0 for spec in specs] if by_layer else (),
+    )
+    flat = (placement.flatten or placement.sharding is not None) and traits.gradient != SPARSE
+    return LanePlan(traits=traits, specs=specs, numbers=numbers, layout=layout, host_update=host_update, flat=flat)
+
+
+def _uses_kernel(traits: Traits, specs: list[ParamSpec], placement: Placement) -> bool:
+    wanted = placement.offload.update if placement.offload else "auto"
+    if wanted == "device" or traits.gradient in (None, SPARSE) or (placement.has_device and not traits.offloaded):
+        return False
+    missing = next((spec.update.why_no_kernel for spec in specs if spec.update.why_no_kernel), None)
+    if missing and wanted == "host":
+        raise ValueError(
+            f"--offload_update host has no kernel for {missing}. "
+            "Use --offload_update device, which works with every optimizer."
+        )
+    return not missing
+
+
+def _capacity(traits: Traits, specs: list[ParamSpec], placement: Placement, *, host_update: bool) -> int:
+    """The elements of a bucket: no column of it, in fp32 or wider, is larger than the bucket size."""
+    widths = [slot.element_bytes for slot in traits.slots]
+    cost: float = max(4, dtypes.itemsize(traits.dtype), *widths)
+    if not host_update:
+        cost = max(cost, (sum(widths) * traits.offloaded + 4 * bool(traits.host_sum)) / _STAGED_BUCKETS)
+    capacity = max(1, int(placement.bucket_bytes / cost))
+    if not (host_update and traits.offloaded):
+        return capacity
+    if traits.state_tier is Tier.DISK:
+        return min(capacity, PIPELINE_ELEMENTS)
+    return min(capacity, max(PIPELINE_ELEMENTS, sum(spec.size for spec in specs) // PIPELINE_BUCKETS))

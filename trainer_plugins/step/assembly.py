@@ -1,0 +1,133 @@
+"""Builds what a blueprint describes. This is the one place that chooses among the kinds of weights and gradients."""
+
+from functools import partial
+
+from trainer_plugins.compat import collectives, grads
+from trainer_plugins.gradients.flat_gradients import FlatGradients
+from trainer_plugins.gradients.gradients import Expected, Gradients
+from trainer_plugins.gradients.host_sums import HostSums
+from trainer_plugins.gradients.separate_gradients import SeparateGradients
+from trainer_plugins.gradients.sums import DeviceSums, Sums
+from trainer_plugins.gradients.taken_gradients import TakenGradients
+from trainer_plugins.memory.disk import DiskStore
+from trainer_plugins.memory.link import Link
+from trainer_plugins.memory.optimizer_state import State
+from trainer_plugins.memory.stores import MemoryStore, Store
+from trainer_plugins.parallel.exchange import Exchange, RankExchange
+from trainer_plugins.parallel.schedule import Schedule
+from trainer_plugins.parallel.sharded_gradients import ShardedGradients
+from trainer_plugins.parallel.weight_shards import WeightShards
+from trainer_plugins.parallel.whole_operator import WholeOperator
+from trainer_plugins.passes.residency import Residency
+from trainer_plugins.planning.planner import LanePlan, Tier
+from trainer_plugins.step.blueprint import Blueprint
+from trainer_plugins.updates.device import DeviceUpdate
+from trainer_plugins.updates.host import HostUpdate
+from trainer_plugins.updates.lane import Lane, Update
+from trainer_plugins.updates.operator import Operator
+from trainer_plugins.updates.registry import rule_for
+from trainer_plugins.weights.fetched_weights import FetchedWeights
+from trainer_plugins.weights.flat_weights import FlatWeights
+from trainer_plugins.weights.separate_weights import SeparateWeights
+from trainer_plugins.weights.weights import Weights
+
+
+class Assembly:
+    """The lanes and all that serves them. If building fails, say for lack of memory, the model is left plain."""
+
+    def __init__(self, blueprint: Blueprint, link: Link) -> None:
+        self._blueprint, self._link = blueprint, link
+        parallel, plan = blueprint.parallel, blueprint.plan
+        self._schedule = Schedule(parallel.ranks) if parallel else None
+        self._weights: dict[LanePlan, Weights] = {}
+        self._fetched: list[FetchedWeights] = []
+        self._gradients: list[Gradients] = []
+        self.residency: Residency | None = None
+        splits = {axis: collectives.along(mesh, axis) for axis, mesh in blueprint.splits.items()}
+        try:
+            for planned in (*plan.lanes, *plan.frozen):
+                self._weights[planned] = self._weights_of(planned)
+            if parallel and self._schedule and self._fetched:
+                self.residency = Residency(parallel.model, self._fetched, self._schedule)
+            self.lanes = [self._lane(planned) for planned in plan.lanes]
+            self.updates = [self._update(*pair) for pair in zip(plan.lanes, self.lanes, strict=True)]
+        except BaseException:
+            self.release()
+            raise
+        self.exchange = (
+            RankExchange(self.lanes, self._schedule, link, splits, sharded=plan.placement.level > 0)
+            if self._schedule
+            else Exchange(splits)
+        )
+
+    def release(self) -> None:
+        """Leaves a plain model behind. Gradients go first, which makes room for whole weights."""
+        while self._gradients:
+            self._gradients.pop().release()
+        if self.residency:
+            self.residency.release()
+            self.residency = None
+        while self._weights:
+            self._weights.popitem()[1].release()
+
+    def _weights_of(self, plan: LanePlan) -> Weights:
+        params, layout, link = self._blueprint.params_of(plan), plan.layout, self._link
+        if self._schedule and plan.traits.level == 3:
+            self._fetched.append(FetchedWeights(params, layout, WeightShards(params, layout, link, self._schedule)))
+            return self._fetched[-1]
+        return FlatWeights(params, layout, link) if plan.flat else SeparateWeights(params, link)
+
+    def _lane(self, plan: LanePlan) -> Lane:
+        blueprint, traits = self._blueprint, plan.traits
+        self._gradients.append(self._gradients_of(plan))
+        rule = rule_for(blueprint.optimizer).narrowed(str(traits.gradient), traits.slots)
+        slots = [member.slots for member in blueprint.members_of(plan)]
+        return Lane(
+            traits=traits,
+            layout=plan.layout,
+            rule=rule,
+            settings=blueprint.settings_of(plan),
+            state=State(plan.layout, slots, list(rule.powers), self._store_of(plan), self._link),
+            weights=self._weights[plan],
+            gradients=self._gradients[-1],
+        )
+
+    def _store_of(self, plan: LanePlan) -> Store:
+        large, directory = [slot for slot in plan.traits.slots if slot.width], self._blueprint.placement.directory
+        if large and directory and plan.traits.state_tier is Tier.DISK:
+            return DiskStore(plan.layout, large, self._link, directory)
+        return MemoryStore(plan.layout, large, self._link, on_host=plan.traits.offloaded)
+
+    def _gradients_of(self, plan: LanePlan) -> Gradients:
+        blueprint, traits, layout, link = self._blueprint, plan.traits, plan.layout, self._link
+        parallel, takes = blueprint.parallel, blueprint.placement.takes_gradients
+        expected = Expected(
+            params=blueprint.params_of(plan),
+            form=str(traits.gradient),
+            main=traits.main_grad,
+            axis=parallel.axis if parallel else None,
+        )
+        wrapped = takes and parallel is not None and parallel.wrapped
+        if self._schedule and traits.level >= 2:
+            done = self.residency.gradients_done if self.residency and traits.level == 3 else None
+            sums = self._sums_of(plan, whole=False)
+            return ShardedGradients(expected, layout, sums, link, self._schedule, wrapped=wrapped, on_complete=done)
+        if not (plan.flat or traits.host_sum):
+            return SeparateGradients(expected, link)
+        # The backward pass cannot add into a flat view a gradient that is distributed, or that `master_grad` widens
+        # afterwards. Flat views meet those with a new layout, which would lose what other lanes have taken by then.
+        if takes or blueprint.distributed or expected.form != grads.expected_dtype(expected.params[0]):
+            return TakenGradients(expected, layout, self._sums_of(plan, whole=True), wrapped=wrapped)
+        return FlatGradients(expected, layout, link)
+
+    def _sums_of(self, plan: LanePlan, *, whole: bool) -> Sums:
+        if plan.traits.host_sum:
+            return HostSums(plan.layout, plan.traits.host_sum, self._link, whole=whole)
+        return DeviceSums(plan.layout, str(plan.traits.gradient), self._link, whole=whole)
+
+    def _update(self, plan: LanePlan, lane: Lane) -> Update:
+        if plan.host_update and lane.rule.kernel:
+            return HostUpdate(lane, lane.rule.kernel, self._link)
+        if self._schedule and plan.layout.ranks > 1 and not lane.rule.elementwise:
+            return DeviceUpdate(lane, self._link, partial(WholeOperator, self._schedule.ranks, self._link))
+        return DeviceUpdate(lane, self._link, Operator)

@@ -1,0 +1,101 @@
+"""Describes the live parameters of an optimizer, and of its model, for the planner."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from paddle.nn import Layer
+
+from trainer_plugins.compat import grads, layers, meshes, slots, tensors
+from trainer_plugins.compat.optimizers import Group, Optimizer
+from trainer_plugins.compat.slots import Slot
+from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.gradients.gradients import DISTRIBUTED
+from trainer_plugins.planning.specs import ParamSpec, SlotSpec, UpdateSpec
+from trainer_plugins.updates.registry import rule_for
+from trainer_plugins.updates.settings import Settings
+
+
+class Member(NamedTuple):
+    """A parameter of the optimizer, with the state that it would get."""
+
+    param: Tensor
+    group: int
+    slots: list[Slot]
+
+
+def members_of(optimizer: Optimizer, groups: list[Group]) -> list[Member]:
+    members: dict[int, Member] = {}
+    declared = slots.Declarations(optimizer)
+    for number, group in enumerate(groups):
+        for param in group.params:
+            if id(param) in members:
+                raise ValueError(
+                    f"The optimizer lists parameter {param.name} twice, so Paddle would update it twice a step. "
+                    "List a tied parameter once."
+                )
+            if tensors.count(param):
+                members[id(param)] = Member(param, number, declared.of(group, param))
+    _refuse_shared_memory([member.param for member in members.values()])
+    return list(members.values())
+
+
+def _refuse_shared_memory(params: list[Tensor]) -> None:
+    users: dict[int, Tensor] = {}
+    for param in params:
+        address = param.is_dense() and tensors.has_memory(param) and param.data_ptr()
+        other = users.setdefault(address or id(param), param)
+        if other is not param:
+            raise ValueError(
+                f"Parameters {other.name} and {param.name} share their memory, which these flags cannot keep. "
+                "Tie them by using one parameter in both layers."
+            )
+
+
+class Survey:
+    """`model` is given where weights are fetched layer by layer. The `excluded` parameters, by name, stay whole."""
+
+    def __init__(self, model: Layer | None, excluded: frozenset[str]) -> None:
+        self._excluded = excluded
+        self._first_layer: dict[int, int] = {}
+        self._uses: Counter[int] = Counter()
+        for number, layer in enumerate(layers.eager_layers(model) if model else ()):
+            for param in layers.used_by(layer):
+                self._first_layer.setdefault(id(param), number)
+                self._uses[id(param)] += 1
+
+    def frozen(self, param: Tensor) -> ParamSpec:
+        return ParamSpec(
+            name=param.name,
+            shape=tuple(tensors.own_shape(param)),
+            dtype=tensors.dtype_name(param.dtype),
+            layer=self._first_layer.get(id(param)),
+            tied=self._uses[id(param)] > 1,
+            may_shard=param.name not in self._excluded,
+        )
+
+    def trained(self, members: list[Member], settings: Settings, forms: Mapping[str, str]) -> list[ParamSpec]:
+        """`forms` holds the gradients, by parameter name, that turned out sparse or of an unexpected type."""
+        general, name = rule_for(settings.optimizer), type(settings.optimizer).__name__
+        regularizers, regularizer_of = settings.regularizers()
+        specs = []
+        for member, treatment, index in zip(members, settings.kinds().tolist(), regularizer_of, strict=True):
+            param, spec = member.param, self.frozen(member.param)
+            form = forms.get(param.name, DISTRIBUTED)
+            form = grads.expected_dtype(param) if form == DISTRIBUTED else form
+            state = tuple(SlotSpec(slot.name, slot.dtype, slot.width) for slot in member.slots)
+            rule = general.narrowed(form, state)
+            specs.append(
+                replace(
+                    spec,
+                    gradient=form,
+                    slots=state,
+                    update=UpdateSpec(rule.why_whole, rule.why_no_kernel(name, spec.dtype, state, regularizers[index])),
+                    treatment=tuple(treatment),
+                    main_grad=grads.has_main_grad(param),
+                    may_offload=getattr(param, "is_offload_opt", True),
+                    split_axes=meshes.split_axes(param),
+                )
+            )
+        return specs

@@ -1,1 +1,0 @@
-"""Where a bucket lives and how it moves."""

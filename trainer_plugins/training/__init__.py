@@ -1,0 +1,1 @@
+"""One training run: its phase, its patches and its link."""

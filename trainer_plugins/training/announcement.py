@@ -1,0 +1,89 @@
+"""The line that tells the user what lives where."""
+
+from trainer_plugins.compat import clips, devices
+from trainer_plugins.log import size_text
+from trainer_plugins.parallel.data_parallel import Parallel
+from trainer_plugins.planning.planner import LanePlan, Tier
+from trainer_plugins.planning.specs import SPARSE
+from trainer_plugins.step.blueprint import Blueprint
+
+
+def describe(blueprint: Blueprint) -> str:
+    parts = [
+        f"--auto_dp: {_parallel(blueprint, blueprint.parallel)}" if blueprint.parallel else "",
+        f"--offload_optimizer: {_offload(blueprint)}" if blueprint.placement.offload else "",
+        f"--flatten_param_grads: {_flatten(blueprint)}" if blueprint.placement.flatten else "",
+        *_custom_clips(blueprint),
+    ]
+    return " ".join(part for part in parts if part) or "The optimizer state is whole again."
+
+
+def _custom_clips(blueprint: Blueprint) -> list[str]:
+    if not any(lane.traits.level or lane.traits.host_sum for lane in blueprint.plan.lanes):
+        return []
+    return [
+        f"{type(clip).__name__} may compute anything, so whole gradients are brought to the device while it runs; "
+        "paddle.nn's three clips need no such memory."
+        for clip in _clips(blueprint)
+        if clips.describe(clip).kind == clips.CUSTOM
+    ]
+
+
+def _clips(blueprint: Blueprint) -> list[clips.GradientClip | None]:
+    return list(dict.fromkeys(blueprint.clips()))
+
+
+def _parallel(blueprint: Blueprint, parallel: Parallel) -> str:
+    averaged = f"gradients are averaged over {parallel.ranks.count} ranks"
+    if blueprint.on_mesh:
+        return f"{averaged}, and the stock update runs on the distributed tensors."
+    sharded = ("nothing is", "the state is", "state and gradients are", "state, gradients and weights are")
+    whole = (
+        f", except for {len(parallel.excluded)} excluded tensors"
+        if parallel.excluded and blueprint.placement.level
+        else ""
+    )
+    held = _size(blueprint.plan.lanes)
+    return f"{averaged}, and {sharded[blueprint.placement.level]} sharded{whole}; this rank holds {held} of state."
+
+
+def _flatten(blueprint: Blueprint) -> str:
+    joined = [lane for lane in blueprint.plan.lanes if lane.traits.gradient != SPARSE]
+    tensors, buckets = sum(len(lane.specs) for lane in joined), sum(lane.layout.bucket_count for lane in joined)
+    notes = [f"{tensors} tensors are joined in {buckets} buckets"]
+    for lane in blueprint.plan.lanes:
+        if lane.traits.why_whole:
+            name = type(blueprint.optimizer).__name__
+            notes.append(f"{name} updates {len(lane.specs)} tensors one by one, because {lane.traits.why_whole}")
+    for clip in _clips(blueprint):
+        if clips.describe(clip).kind in (clips.NORM, clips.CUSTOM):
+            notes.append(f"{type(clip).__name__} sees each tensor by itself")
+    return "; ".join(notes) + "."
+
+
+def _offload(blueprint: Blueprint) -> str:
+    name = type(blueprint.optimizer).__name__
+    offloaded = [lane for lane in blueprint.plan.lanes if lane.traits.offloaded]
+    kept = [lane for lane in blueprint.plan.lanes if not lane.traits.offloaded]
+    updates = {"the fused host update" if lane.host_update else f"{name}'s own operator" for lane in offloaded or kept}
+    how = " and ".join(sorted(updates)) or "no update"
+    on_disk = (
+        f"in {blueprint.placement.directory}"
+        if any(lane.traits.state_tier is Tier.DISK and lane.state_bytes for lane in offloaded)
+        else None
+    )
+    if devices.kind() == "cpu" and not on_disk:
+        return (
+            f"on the CPU there is nothing to move; {_size(blueprint.plan.lanes)} of {name} state gets {how} in place."
+        )
+    freed = sum(lane.state_bytes for lane in offloaded)
+    gradients = "go to the host during the backward pass" if blueprint.placement.offloads_gradients else "stay too"
+    return (
+        f"{_size(offloaded)} of {name} state lives {on_disk or 'in host memory'} and gets {how}, which frees "
+        f"{freed:,} bytes on {devices.kind()}; weights and {_size(kept)} of state stay there, "
+        f"and gradients {gradients}."
+    )
+
+
+def _size(lanes: list[LanePlan]) -> str:
+    return size_text(sum(lane.state_bytes for lane in lanes))

@@ -1,0 +1,163 @@
+"""The methods of the optimizer, its wrappers, the model and the scaler that the step replaces."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol, TypeVar
+
+from trainer_plugins.compat import callers, grads, optimizers, scalers, slots
+from trainer_plugins.compat.optimizers import AnyOptimizer, Optimizer
+from trainer_plugins.compat.scalers import Scaler
+from trainer_plugins.compat.slots import StateDict
+from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.gradients.gradients import Gradients
+from trainer_plugins.parallel.data_parallel import Parallel
+from trainer_plugins.parallel.mesh_step import mesh_step
+from trainer_plugins.patches import Patches
+from trainer_plugins.planning.placement import Placement
+from trainer_plugins.step import saved_state
+from trainer_plugins.step.blueprint import Blueprint
+from trainer_plugins.step.step import Step
+from trainer_plugins.training import refusals
+
+T = TypeVar("T")
+Pairs = list[tuple[Tensor, Tensor]]  # a parameter and its gradient
+
+
+class Steps(Protocol):
+    """What the patches need of the run."""
+
+    optimizer: Optimizer
+    outer: AnyOptimizer
+    placement: Placement
+    parallel: Parallel | None
+    step: Step | None
+
+    def with_step(self, action: Callable[[Step], T]) -> T: ...
+
+    def active_step(self) -> Step | None: ...
+
+    def current_blueprint(self) -> Blueprint: ...
+
+    def state_loaded(self) -> None: ...
+
+    def forget_idle(self) -> None: ...
+
+
+class OptimizerPatches:
+    """Each gets the method that it replaces as `original`."""
+
+    def __init__(self, run: Steps) -> None:
+        self._run, self._optimizer = run, run.optimizer
+        self._patches = Patches()
+        self._groups_to_skip = 0
+        self._unscaled = False
+        self._averaged: list[Tensor] = []  # the parameters that had a gradient on any rank of a mesh
+
+    def install(self) -> None:
+        optimizer, wrap = self._optimizer, self._patches.wrap
+        self._groups_to_skip = 0
+        # A `step` that a subclass or other code has put there stays, and reaches ours through APPLY.
+        if optimizers.has_stock_step(optimizer):
+            wrap(optimizer, "step", lambda _: self._run.with_step(self._step))
+        wrap(optimizer, optimizers.APPLY, self._apply)
+        for link in optimizers.chain(self._run.outer):
+            if hasattr(type(link), "clear_grad"):
+                wrap(link, "clear_grad", self._clear_grad)
+            if optimizers.is_look_ahead(link):
+                wrap(link, optimizers.APPLY, partial(self._look_ahead, link))
+        if self._run.parallel and not self._run.parallel.wrapped:
+            wrap(optimizer, optimizers.CREATE_STATE, self._create_state)
+        wrap(optimizer, "clear_gradients", self._clear_grad)
+        wrap(optimizer, "state_dict", self._state_dict)
+        for name in ("set_state_dict", "load_state_dict"):
+            if hasattr(optimizer, name):
+                wrap(optimizer, name, self._set_state_dict)
+
+    def undo(self) -> None:
+        self._patches.undo()
+
+    def unscale(self, scaler: Scaler, original: Callable[..., None], optimizer: AnyOptimizer) -> None:
+        if optimizers.innermost(optimizer) is not self._optimizer or not scalers.is_due(scaler, optimizer):
+            return original(optimizer)
+        flags = self._run.with_step(lambda step: step.unscale(scalers.scale_of(scaler)))
+        scalers.record_unscaled(scaler, optimizer, flags)
+        self._unscaled = True
+
+    def clear_model_gradients(self, original: Callable[..., None], set_to_zero: bool = True) -> None:
+        original(set_to_zero)
+        for taken in self._taken():
+            taken.clear(set_to_zero=set_to_zero)
+
+    def _taken(self) -> list[Gradients]:
+        step = self._run.active_step()
+        return [lane.gradients for lane in step.lanes if lane.gradients.taken] if step else []
+
+    def _step(self, step: Step) -> None:
+        blueprint, self._averaged = step.blueprint, []
+        if blueprint.on_mesh and blueprint.parallel:
+            limit = blueprint.placement.bucket_bytes
+            self._averaged = mesh_step(self._optimizer, blueprint.groups, blueprint.parallel, limit)
+            return
+        unscaled, self._unscaled = self._unscaled, False
+        # In a plain loop nobody has told us of the scaler, and it cannot have seen the gradients that we took.
+        has_scaler = optimizers.take_overflow(self._optimizer) is not None
+        if has_scaler and not unscaled and self._taken() and (scaler := scalers.calling()):
+            scalers.add_overflow(self._optimizer, step.unscale(scalers.scale_of(scaler), only_taken=True))
+        step()
+
+    def _apply(
+        self, _: object, loss: object, startup_program: object, params_grads: Pairs | dict, param_group_idx: int = 0
+    ) -> None:
+        """A stock `step` calls this once for each group. The first call updates them all."""
+        if self._groups_to_skip:
+            self._groups_to_skip -= 1
+            return
+        self._run.with_step(self._step)
+        if isinstance(params_grads, dict):
+            self._groups_to_skip = len(optimizers.group_sizes(self._optimizer)) - 1
+
+    def _look_ahead(
+        self,
+        wrapper: Optimizer,
+        original: Callable[..., None],
+        loss: object,
+        startup_program: object,
+        params_grads: Pairs,
+    ) -> None:
+        """It has its own overflow flag, which the scaler reads, and knows only of gradients that it finds."""
+        if (flag := optimizers.take_overflow(self._optimizer)) is not None:
+            optimizers.report_overflow(wrapper, bool(flag))
+        seen = {id(param) for param, _ in params_grads}
+        others = [*self._averaged, *(param for taken in self._taken() for param in taken.held_parameters())]
+        original(loss, startup_program, [*params_grads, *((p, p.detach()) for p in others if id(p) not in seen)])
+
+    def _create_state(self, original: Callable[..., None], *args: object) -> None:
+        """This is the first that we see of a wrapper which was put on afterwards and bypasses the step."""
+        if wrapper := callers.find(optimizers.updates_by_itself):
+            refusals.check_wrappers(wrapper.owner, self._run.placement)
+        original(*args)
+
+    def _clear_grad(self, original: Callable[..., None], set_to_zero: bool = True) -> None:
+        step = self._run.active_step()
+        if not set_to_zero:
+            self._run.forget_idle()
+        if step is None or not step.blueprint.placement.owns_gradients:
+            return original(set_to_zero)
+        step.clear_gradients(set_to_zero=set_to_zero)
+        for param in optimizers.parameters(self._run.outer):
+            if id(param) not in step.blueprint.member_ids:
+                grads.clear(param, set_to_zero=set_to_zero)
+
+    def _state_dict(self, original: Callable[[], StateDict]) -> StateDict:
+        if self._run.step is None:
+            return original()
+        with self._run.step.showing_state():
+            return slots.detached_from_tables(original())
+
+    def _set_state_dict(self, original: Callable[..., None], state_dict: StateDict) -> None:
+        blueprint = self._run.current_blueprint()
+        if blueprint.on_mesh:
+            return original(state_dict)
+        saved_state.check(blueprint, slots.entries(state_dict), resuming=True)
+        slots.StateTables(self._optimizer).load(original, state_dict)
+        self._run.state_loaded()

@@ -1,0 +1,49 @@
+"""Refusals that come before the first step."""
+
+import psutil
+
+from trainer_plugins.compat import collectives, optimizers, slots, tensors
+from trainer_plugins.compat.optimizers import AnyOptimizer
+from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.kernels.threads import local_ranks
+from trainer_plugins.log import size_text
+from trainer_plugins.memory import scratch
+from trainer_plugins.planning import footprint
+from trainer_plugins.planning.placement import Placement
+from trainer_plugins.step.blueprint import Blueprint
+
+
+def check_room(blueprint: Blueprint, *, final: bool) -> None:
+    """Until the blueprint is `final`, another callback may yet shard the state."""
+    placement, stored = blueprint.placement, footprint.stored(blueprint.plan)
+    shares = 1 if final or placement.sharding else collectives.world_size()
+    if placement.directory:
+        scratch.check_room(placement.directory, stored.disk // shares)
+    wanted = stored.host + (0 if placement.has_device else footprint.device_state(blueprint.plan))
+    present = slots.StateTables(blueprint.optimizer).contents().values()
+    held = sum(tensors.size(t) for t in present if isinstance(t, Tensor) and t.is_dense() and tensors.on_host(t))
+    needed, available = wanted // shares * local_ranks(), psutil.virtual_memory().available + held * local_ranks()
+    if needed > available:
+        raise MemoryError(
+            f"The optimizer state needs {size_text(needed)} of host memory, and {size_text(available)} is available. "
+            "Put it on disk with --offload_dir, or keep a part on the device with --offload_ratio."
+        )
+
+
+def check_no_stock_plugin(optimizer: AnyOptimizer) -> None:
+    if optimizers.has_stock_plugin(optimizer):
+        raise ValueError(
+            "PaddleNLP's npu_accelerate_plugin has replaced optimizer.step, and so has trainer_plugins. Remove the "
+            "plugin: NpuFlattenCallback, or --flatten_param_grads with trainer_plugins.TrainingArguments, does its job."
+        )
+
+
+def check_wrappers(optimizer: AnyOptimizer, placement: Placement) -> None:
+    for wrapper in optimizers.chain(optimizer):
+        if optimizers.updates_by_itself(wrapper):
+            raise ValueError(
+                "The optimizer of dist.shard_optimizer updates by itself, and would bypass this step. Use the plain "
+                "optimizer: sharding levels 1 to 3 do the work of its stages."
+            )
+        if optimizers.is_look_ahead(wrapper) and placement.level == 3:
+            raise ValueError("LookAhead works on whole weights. Train at a sharding level of 2 or less.")

@@ -1,0 +1,235 @@
+"""One training run of one optimizer, however many callbacks have a say in its placement."""
+
+import gc
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+import paddle
+from paddle.nn import Layer
+
+from trainer_plugins.compat import devices, layers, optimizers, scalers, slots
+from trainer_plugins.compat.callers import Caller
+from trainer_plugins.compat.optimizers import AnyOptimizer, Optimizer
+from trainer_plugins.compat.scalers import Scaler
+from trainer_plugins.gradients.gradients import UnexpectedGradients
+from trainer_plugins.log import logger
+from trainer_plugins.memory.link import Link
+from trainer_plugins.parallel import agreement
+from trainer_plugins.parallel.data_parallel import Parallel
+from trainer_plugins.patches import Patches
+from trainer_plugins.planning.placement import Placement
+from trainer_plugins.planning.specs import SPARSE
+from trainer_plugins.step import saved_state
+from trainer_plugins.step.blueprint import Blueprint
+from trainer_plugins.step.step import Step
+from trainer_plugins.training import announcement, refusals
+from trainer_plugins.training.optimizer_patches import OptimizerPatches
+from trainer_plugins.training.phases import Phase
+
+T = TypeVar("T")
+Change = Callable[[Placement], Placement]
+
+_NAME = "_trainer_plugins"
+_runs: "weakref.WeakSet[Run]" = weakref.WeakSet()
+
+
+def in_auto_dp_mode() -> bool:
+    """Whether this process is training data-parallel through `AutoDPCallback` or `sharded_data_parallel`."""
+    return any(run.parallel for run in _runs)
+
+
+def run_of(optimizer: AnyOptimizer) -> "Run | None":
+    return vars(optimizers.innermost(optimizer)).get(_NAME)
+
+
+def configure(optimizer: AnyOptimizer, change: Change, parallel: Parallel | None = None) -> "Run":
+    """Changes the placement of the optimizer's run. If that cannot work, it raises and leaves all as it was."""
+    run = run_of(optimizer) or Run(optimizers.innermost(optimizer))
+    run.configure(optimizer, change(run.placement), parallel or run.parallel)
+    return run
+
+
+@contextmanager
+def undoing_on_error(optimizer: AnyOptimizer) -> Iterator[None]:
+    """A refusal also takes back what earlier callbacks have patched, unless their step already holds state."""
+    try:
+        yield
+    except Exception:
+        if (run := run_of(optimizer)) and run.phase is Phase.UNBUILT:
+            run.detach()
+        raise
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Set-up makes dozens of lasting objects a tensor, and Python's collector would go over all of them many times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class Run:
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        self.outer: AnyOptimizer = optimizer  # what the trainer calls: the optimizer, or a wrapper around it
+        self.placement, self.phase = Placement(), Phase.UNBUILT
+        self.parallel: Parallel | None = None
+        self.step: Step | None = None
+        self.loop: Caller | None = None  # the trainer and its running `train`, unless this is a plain loop
+        self.link = Link(self.placement.bucket_bytes)
+        self.until_the_end = Patches()  # of the trainer's objects, undone when training ends
+        self._patches = OptimizerPatches(self)
+        self._forms: dict[str, str] = {}
+        self._idle: set[str] = set()  # parameters that in stock training would now have a gradient of zeros
+        self._trusts_state = self._announced = False
+
+    @_without_collections()
+    def configure(self, outer: AnyOptimizer, placement: Placement, parallel: Parallel | None) -> None:
+        placement = replace(placement, has_device=devices.kind() != "cpu")
+        refusals.check_no_stock_plugin(outer)
+        refusals.check_wrappers(outer, placement)
+        blueprint = self._blueprint(outer, placement, parallel)
+        if self.phase is Phase.UNBUILT and not blueprint.on_mesh:
+            tables = slots.StateTables(self.optimizer)
+            saved_state.check(blueprint, tables.contents(), resuming=tables.loaded)
+        refusals.check_room(blueprint, final=False)
+        self._place(placement, parallel)
+        self.outer, self._announced = outer, False
+        vars(self.optimizer)[_NAME] = self
+        _runs.add(self)
+        self._patches.install()
+
+    def use_trainer(self, loop: Caller, *, trusts_state: bool) -> None:
+        """With `trusts_state`, the trainer has checked that the weights of its checkpoint fit the model."""
+        self.loop, self._trusts_state = loop, trusts_state
+
+    def use_model(self, model: Layer) -> None:
+        self._forms |= {param.name: SPARSE for param in layers.sparse_parameters(model)}
+        self.until_the_end.wrap(model, "clear_gradients", self._patches.clear_model_gradients)
+
+    def use_scaler(self, scaler: Scaler) -> None:
+        if self.placement.owns_gradients and scalers.is_plain(scaler) and not self.prepare().blueprint.on_mesh:
+            self.until_the_end.wrap(scaler, scalers.UNSCALE, partial(self._patches.unscale, scaler))
+
+    def prepare(self) -> Step:
+        """The step for the current placement, built if need be."""
+        refusals.check_no_stock_plugin(self.outer)
+        if self.step and self.phase is Phase.TRAINING and self.step.blueprint.is_outdated():
+            if any(lane.gradients.has_pending() for lane in self.step.lanes):
+                raise RuntimeError(
+                    "A parameter was unfrozen or added in the middle of a step whose gradients are offloaded or "
+                    "sharded. Do that in on_step_end or, in a plain loop, call sharded_data_parallel again afterwards."
+                )
+            self.phase = Phase.OUTDATED
+        step = self.step if self.step and self.phase is Phase.TRAINING else self._rebuild()
+        if not self._announced:
+            self._announced = True
+            logger.info(announcement.describe(step.blueprint))
+        return step
+
+    def with_step(self, action: Callable[[Step], T]) -> T:
+        """Runs `action`, and again on a new layout if the gradients do not fit this one."""
+        while True:
+            try:
+                with paddle.no_grad():
+                    return action(self.prepare())
+            except UnexpectedGradients as surprise:  # raised before anything has moved
+                self._forms |= surprise.forms
+                self.phase = Phase.OUTDATED
+
+    def active_step(self) -> Step | None:
+        """The step, while it has the model in its care."""
+        return self.step if self.phase in (Phase.TRAINING, Phase.OUTDATED) else None
+
+    def current_blueprint(self) -> Blueprint:
+        return self.step.blueprint if self.step else self._blueprint(self.outer, self.placement, self.parallel)
+
+    def state_loaded(self) -> None:
+        """The optimizer's tables hold new state."""
+        if step := self.active_step():
+            step.load_state()
+        else:
+            self._forget_step()
+
+    def forget_idle(self) -> None:
+        self._idle = set()
+
+    @contextmanager
+    def saving(self, *, writes: bool, state: bool) -> Iterator[None]:
+        """All ranks enter it. On those that write, the weights, and the `state` if wanted, are whole inside."""
+        with ExitStack() as stack:
+            if self.step and self.step.exchange.sharded:
+                if writes and (residency := self.step.assembly.residency):
+                    stack.enter_context(residency.on_host())
+                if writes and state:
+                    stack.enter_context(self.step.showing_state())
+                self.step.exchange.meet()
+            yield
+
+    def release_model(self) -> None:
+        """Makes the model a plain model, until the next step."""
+        if (step := self.active_step()) and step.blueprint.placement.owns_gradients:
+            self._idle = {param.name for lane in step.lanes for param in lane.gradients.held_parameters()}
+            self.phase = Phase.RESTING
+            step.release()
+
+    def finish(self) -> None:
+        """Training has ended."""
+        self.until_the_end.undo()
+        self.loop = None
+        self.release_model()
+        self._place(self.placement.after_training(), None)
+        if self.step and self.phase is Phase.RESTING and not self.step.exchange.sharded:
+            self._forget_step()  # the optimizer's tables hold all the state
+        if self.phase is Phase.UNBUILT and self.placement.offload is None and not self._idle:
+            self.detach()
+
+    def detach(self) -> None:
+        self.placement, self.parallel = Placement(), None
+        self.until_the_end.undo()
+        self._patches.undo()
+        delattr(self.optimizer, _NAME)
+
+    def _place(self, placement: Placement, parallel: Parallel | None) -> None:
+        if self.phase is Phase.TRAINING and (placement, parallel) != (self.placement, self.parallel):
+            self.phase = Phase.OUTDATED
+        self.placement, self.parallel = placement, parallel
+
+    def _forget_step(self) -> None:
+        self.step, self.phase = None, Phase.UNBUILT
+
+    @_without_collections()
+    def _rebuild(self) -> Step:
+        if self.parallel:
+            blueprint = agreement.on_every_rank(self.parallel.ranks, self._final_blueprint)
+            agreement.check_alike(self.parallel.ranks, "options", blueprint.facts(self.parallel.model))
+        else:
+            blueprint = self._final_blueprint()
+        self.release_model()
+        if self.step:
+            self.step.gather_state()
+        self._forget_step()
+        self.link.limit = self.placement.bucket_bytes
+        self.step, self.phase = Step(blueprint, self.link, trusts_state=self._trusts_state), Phase.TRAINING
+        for lane in self.step.lanes if self._idle else ():
+            lane.gradients.include(np.array([param.name in self._idle for param in lane.settings.params]))
+        self._idle = set()
+        return self.step
+
+    def _final_blueprint(self) -> Blueprint:
+        blueprint = self._blueprint(self.outer, self.placement, self.parallel)
+        refusals.check_room(blueprint, final=True)
+        return blueprint
+
+    def _blueprint(self, outer: AnyOptimizer, placement: Placement, parallel: Parallel | None) -> Blueprint:
+        merged = optimizers.merges_groups(outer)
+        return Blueprint(self.optimizer, placement, parallel=parallel, forms=self._forms, merged_groups=merged)

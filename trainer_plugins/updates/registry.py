@@ -1,0 +1,64 @@
+"""What is known about each optimizer. One that is not listed still works: its operator gets whole tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from trainer_plugins import dtypes
+from trainer_plugins.compat import optimizers
+from trainer_plugins.compat.optimizers import Optimizer
+from trainer_plugins.planning.specs import SPARSE, SlotSpec
+from trainer_plugins.updates.adam import AdamKernel, AdamWKernel
+from trainer_plugins.updates.kernel import HostKernel
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    why_whole: str | None = None  # why it cannot run on a part of a tensor, or on several joined
+    powers: dict[str, str] = field(default_factory=dict)  # small slot: the option that multiplies it at each step
+    kernel: type[HostKernel] | None = None
+
+    @property
+    def elementwise(self) -> bool:
+        return self.why_whole is None
+
+    def narrowed(self, gradient: str, slots: Sequence[SlotSpec]) -> "Rule":
+        """The rule for parameters with this form of gradient and these slots."""
+        if gradient == SPARSE:
+            return Rule(why_whole="the gradient is sparse")
+        if self.elementwise and any(not slot.width and slot.dtype in dtypes.HALF for slot in slots):
+            return Rule(why_whole="it counts its steps in half precision")
+        return self
+
+    def why_no_kernel(self, name: str, dtype: str, slots: Sequence[SlotSpec], regularizer: object) -> str | None:
+        """`name` is the optimizer's, and the rest is of one parameter."""
+        if self.kernel is None:
+            return name if self.elementwise else f"{name}: {self.why_whole}"
+        state = "float64" if dtype == "float64" else "float32"
+        if dtype not in dtypes.FLOATS or any(slot.dtype != state for slot in slots):
+            return f"{name} with {dtype} parameters and {slots[-1].dtype} state"
+        return None if optimizers.penalty(regularizer) else f"the regularizer {type(regularizer).__name__}"
+
+
+_BETAS = {"beta1_pow_acc": "beta1", "beta2_pow_acc": "beta2"}
+
+RULES = {
+    "Adam": Rule(powers=_BETAS, kernel=AdamKernel),
+    "AdamW": Rule(powers=_BETAS, kernel=AdamWKernel),
+    "AdamWCustom": Rule(powers=_BETAS),
+    "AdamW_16Bit": Rule(powers=_BETAS),
+    "Adamax": Rule(powers={"beta1_pow_acc": "beta1"}),
+    **dict.fromkeys(("SGD", "Momentum", "Adagrad", "Adadelta", "RMSProp", "Rprop", "NAdam", "RAdam"), Rule()),
+    **dict.fromkeys(("Lamb", "LarsMomentumOptimizer"), Rule(why_whole="it needs the norm of each tensor")),
+    "AdamWMini": Rule(why_whole="it needs the mean of each tensor"),
+    "ASGD": Rule(why_whole="it keeps a history of each tensor"),
+}
+
+
+def rule_for(optimizer: Optimizer) -> Rule:
+    """The rule of the nearest listed class, unless a subclass or the instance replaces a part of its update."""
+    kind = next((kind for kind in optimizers.shipped_classes(optimizer) if kind.__name__ in RULES), None)
+    if kind is None:
+        return Rule(why_whole="its update is not known to work element by element")
+    if changed := optimizers.overridden(optimizer, kind):
+        return Rule(why_whole=f"it overrides {kind.__name__}.{changed[0]}")
+    return RULES[kind.__name__]

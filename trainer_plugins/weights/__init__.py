@@ -1,0 +1,1 @@
+"""Holding: the ways in which a lane keeps its weights."""
