@@ -1,9 +1,10 @@
 import json
 
+import pytest
 from paddlenlp.trainer import PdArgumentParser
 from paddlenlp.trainer import Trainer as StockTrainer
 
-from tests.support import llama
+from tests.support import llama, train
 from trainer_plugins import OffloadCallback, TrainingArguments
 
 
@@ -33,3 +34,47 @@ def test_a_flag_may_be_set_later(tmp_path):
     assert OffloadCallback in callbacks_of(args)
     args.offload_optimizer = False
     assert OffloadCallback not in callbacks_of(args)
+
+
+@pytest.mark.parametrize("option", [{"offload_gradients": True}, {"offload_dir": "state"}, {"offload_ratio": 0.5}])
+def test_options_of_offload_imply_it(tmp_path, option):
+    args = TrainingArguments(str(tmp_path), device="cpu", **option)
+    assert args.offload_optimizer
+    assert callbacks_of(args).count(OffloadCallback) == 1
+
+
+def test_a_tuple_in_report_to(tmp_path):
+    args = TrainingArguments(str(tmp_path), device="cpu", report_to=("visualdl",), offload_optimizer=True)
+    assert OffloadCallback in callbacks_of(args)
+    args.report_to = ()
+    assert OffloadCallback in callbacks_of(args)
+
+
+def test_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    train(tmp_path / "out", offload_dir="~/state", max_steps=1, callbacks=[OffloadCallback()])
+    assert (tmp_path / "home" / "state").is_dir()
+    assert not (tmp_path / "~").exists()
+
+
+@pytest.mark.parametrize("size", [None, 1e308])
+def test_a_bucket_that_is_no_size(tmp_path, size):
+    with pytest.raises(ValueError, match="--optimizer_bucket_mb"):
+        TrainingArguments(str(tmp_path), device="cpu", optimizer_bucket_mb=size)
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ({"auto_dp_sharding_level": 2}, "--auto_dp_sharding_level has no effect without --auto_dp."),
+        ({"offload_update": "host", "flatten_param_grads": True}, "--offload_update has no effect without --offload_o"),
+        ({"fp16": True, "fp16_opt_level": "O2", "amp_master_grad": True}, "never unscales"),
+        ({"offload_update": "host", "callbacks": [OffloadCallback()]}, None),
+    ],
+)
+def test_warnings_when_training_begins(npu, tmp_path, caplog, flags, warning):
+    bucket = {} if "flatten_param_grads" in flags else {"optimizer_bucket_mb": 32}
+    train(tmp_path, trainer_class=StockTrainer, max_steps=1, **flags, **bucket)
+    found = [record.message for record in caplog.records if record.name == "trainer_plugins" and record.levelno > 20]
+    assert [warning in text for text in found] == ([True] if warning else [])

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from trainer_plugins.trainer import TrainerMixin
     from trainer_plugins.training.plain_loop import sharded_data_parallel
     from trainer_plugins.training.run import in_auto_dp_mode
+    from trainer_plugins.weights.holding import whole
 
 __all__ = [
     "AutoDPCallback",
@@ -23,6 +24,7 @@ __all__ = [
     "TrainingArguments",
     "in_auto_dp_mode",
     "sharded_data_parallel",
+    "whole",
 ]
 
 _MODULES = {
@@ -32,6 +34,7 @@ _MODULES = {
     "NpuFlattenCallback": "callbacks.flatten",
     "OffloadCallback": "callbacks.offload",
     "TrainerMixin": "trainer",
+    "whole": "weights.holding",
 }
 _TRAINER_MODULES = {"paddlenlp": "nlp", "paddleformers": "formers"}
 
@@ -44,6 +47,6 @@ def __getattr__(name: str) -> Any:
     module = _MODULES.get(name) or _TRAINER_MODULES[_versions.require_trainer(*_TRAINER_MODULES)[0]]
     with _versions.naming_versions():
         found = getattr(import_module(f"{__name__}.{module}"), name)
-    if module.startswith("training."):  # these need no trainer, whose import would give the warning
+    if module.startswith(("training.", "weights.")):  # these need no trainer, whose import would give the warning
         _versions.warn_if_untested()
     return found

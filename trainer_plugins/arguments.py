@@ -1,9 +1,9 @@
 """The flags, and how they become callbacks in any trainer."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
-from trainer_plugins.callbacks import auto_dp, offload
+from trainer_plugins.callbacks import auto_dp, notices, offload
 from trainer_plugins.callbacks.flatten import NpuFlattenCallback
 from trainer_plugins.compat.packages import Package
 from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB, check_bucket, check_level
@@ -13,11 +13,12 @@ _CALLBACKS = {
     "flatten_param_grads": NpuFlattenCallback,
     "auto_dp": auto_dp.AutoDPCallback,
 }
-_PREFIX = "trainer_plugins."
+_PREFIX, _NOTICES = "trainer_plugins.", "notices"
 
 
 def register_callbacks(package: Package) -> None:
     package.integrations.update({_PREFIX + flag: callback for flag, callback in _CALLBACKS.items()})
+    package.integrations[_PREFIX + _NOTICES] = notices.NoticeCallback
 
 
 def _option(default: Any, text: str) -> Any:
@@ -44,12 +45,11 @@ class Flags:
         offload.from_flags(self)
         if self.offload_optimizer:
             offload.refuse_rivals(self)
-        for name in ("offload_gradients", "offload_dir", "offload_ratio"):
-            if not self.offload_optimizer and getattr(self, name) != getattr(Flags, name):
-                raise ValueError(f"--{name} has no effect without --offload_optimizer. Add that flag.")
         check_level(self.auto_dp_sharding_level)
         if self.auto_dp:
             auto_dp.refuse_other_parallelism(self)
+        if isinstance(report_to := vars(self).get("report_to"), tuple):  # stock would take it for one name
+            self.report_to = list(report_to)
         flatten, self.flatten_param_grads = self.flatten_param_grads, False  # stock refuses it off the NPU
         to_static = getattr(self, "to_static", False)
         self.to_static = to_static and not self.auto_dp  # and this on several ranks, for the sake of its own reduction
@@ -58,12 +58,18 @@ class Flags:
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if (name in _CALLBACKS or name == "report_to") and all(flag in vars(self) for flag in _CALLBACKS):
+        if name in notices.IMPLYING_OFFLOAD and value != notices.IMPLYING_OFFLOAD[name]:
+            super().__setattr__("offload_optimizer", True)
+        if name in _WATCHED and all(flag in vars(self) for flag in _CALLBACKS):
             self._list_callbacks()
 
     def _list_callbacks(self) -> None:
         """`report_to` is the one argument through which a stock trainer takes callbacks."""
         listed = vars(self).get("report_to")
-        if isinstance(listed, list) and listed not in (["all"], ["none"]):
-            ours = [_PREFIX + flag for flag in _CALLBACKS if getattr(self, flag)]
+        if isinstance(listed, list | tuple) and list(listed) not in (["all"], ["none"]):
+            flags = [flag for flag in _CALLBACKS if getattr(self, flag)]
+            ours = [_PREFIX + name for name in flags or [_NOTICES] * bool(notices.due(self, ()))]
             super().__setattr__("report_to", ours + [name for name in listed if not name.startswith(_PREFIX)])
+
+
+_WATCHED = {"report_to", *(option.name for option in fields(Flags))}

@@ -21,3 +21,15 @@ def forget_pages() -> None:
     """Hands the pages touched so far back to the system's cache, which writes them out and drops them as it needs."""
     for mapping in _maps:
         mapping.madvise(mmap.MADV_DONTNEED)
+
+
+class _Forgetful(np.ndarray):
+    @property  # type: ignore[misc]
+    def shape(self) -> tuple[int, ...]:
+        forget_pages()
+        return super().shape
+
+
+def forgetful(array: np.ndarray) -> np.ndarray:
+    """For other code, which copies such arrays one after another and asks each for its shape first."""
+    return array.view(_Forgetful)

@@ -7,12 +7,24 @@ from typing import Any
 
 _ABSENT = object()
 _OVER_THE_CLASS = "wraps_the_method_of_the_class"
+_COVERS = "covers_the_attribute"
 
 
 def is_foreign(owner: object, name: str) -> bool:
     """Whether other code has set `name` on `owner` itself, whether or not one of our wrappers now covers it."""
     value = vars(owner).get(name, _ABSENT)
     return value is not _ABSENT and not (isfunction(value) and getattr(value, _OVER_THE_CLASS, False))
+
+
+def unpatched(attributes: dict[str, Any]) -> dict[str, Any]:
+    """An object's attributes as they would be without our wrappers."""
+    found = {}
+    for name, value in attributes.items():
+        while isfunction(value) and hasattr(value, _COVERS):
+            value = getattr(value, _COVERS)
+        if value is not _ABSENT:
+            found[name] = value
+    return found
 
 
 @dataclass
@@ -39,6 +51,7 @@ class Patches:
             return wrapper(original, *args, **kwargs) if patch.in_force else original(*args, **kwargs)
 
         setattr(method, _OVER_THE_CLASS, not is_foreign(owner, name))
+        setattr(method, _COVERS, vars(owner).get(name, _ABSENT))
         self.set(owner, name, method)
         patch = self._made[id(owner), name]
 

@@ -1,5 +1,6 @@
 """The few methods of the trainer that a callback cannot reach."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,12 @@ from paddle.nn import Layer
 from trainer_plugins import intact
 from trainer_plugins.callbacks.auto_dp import AutoDPCallback
 from trainer_plugins.callbacks.base import StepCallback
-from trainer_plugins.compat import checkpoints, collectives, saves, trainers, versions
+from trainer_plugins.compat import checkpoints, collectives, saves, streaming, trainers, versions
 from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.compat.trainer_types import Arguments
-from trainer_plugins.training.run import run_of
+from trainer_plugins.gradients import loans
+from trainer_plugins.training.run import Run, run_of
+from trainer_plugins.weights import holding
 
 
 class TrainerMixin:
@@ -49,11 +52,22 @@ class TrainerMixin:
         try:
             with versions.naming_versions():
                 return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
-        except BaseException:
+        except BaseException as error:
             run = self.optimizer and run_of(self.optimizer)
+            better = run and (holding.explain(error) or _explain_lack_of_room(error, run))
             if run and not run.parallel:  # that would wait for ranks which may be gone
                 run.finish()
+            if better:
+                raise better from error
             raise
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with streaming.reading(self) if self._uses_plugins() else nullcontext():
+            super()._load_from_checkpoint(*args, **kwargs)  # type: ignore[misc]
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        with streaming.writing(self) if self._uses_plugins() else nullcontext():
+            super().save_model(*args, **kwargs)  # type: ignore[misc]
 
     def _set_state_dict_in_model(self, state_dict: dict[str, Any]) -> None:
         """Refuses the weights of another model, of which the stock method would load whatever fits."""
@@ -68,3 +82,10 @@ class TrainerMixin:
                         f"The checkpoint belongs to another model: {name} {found}. Resume from one of this model."
                     )
         super()._set_state_dict_in_model(state_dict)  # type: ignore[misc]
+
+
+def _explain_lack_of_room(error: BaseException, run: Run) -> MemoryError | None:
+    """The gradients that the user's code holds may leave no room for what it computes from them."""
+    lent = [param for lane in run.step.lanes for param in lane.gradients.lent_parameters()] if run.step else []
+    is_paddles = isinstance(error, MemoryError) and error.__cause__ is None
+    return loans.no_room(lent[-1].name, len(lent) - 1) if is_paddles and len(lent) > 1 else None

@@ -6,7 +6,7 @@ import paddle
 from paddle.nn import Layer
 
 from trainer_plugins.callbacks.base import StepCallback, with_common_flags
-from trainer_plugins.compat import collectives, fleet, layers
+from trainer_plugins.compat import collectives, fleet, layer_hooks, layers, trainers
 from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.compat.tensors import Tensor
@@ -16,7 +16,7 @@ from trainer_plugins.parallel import agreement
 from trainer_plugins.parallel.data_parallel import excluded_parameters
 from trainer_plugins.planning.placement import check_level
 from trainer_plugins.training.plain_loop import start_on_ranks
-from trainer_plugins.training.run import Run, run_of
+from trainer_plugins.training.run import Run
 
 
 class AutoDPCallback(StepCallback):
@@ -29,6 +29,8 @@ class AutoDPCallback(StepCallback):
             and 3 the parameters too.
         exclude_layer: Layers that stay whole: paths such as "llama.norm", class names, classes or the layers.
     """
+
+    flag = "auto_dp"
 
     def __init__(self, sharding_level: int | None = None, exclude_layer: object = None) -> None:
         self._level = None if sharding_level is None else check_level(sharding_level)
@@ -71,19 +73,12 @@ class AutoDPCallback(StepCallback):
             exclude=exclude,
             wrapped=wrapped,
         )
-        if wrapped:
-            fleet.silence_data_parallel(wrapper, run.until_the_end)
-            run.until_the_end.also(model.register_forward_post_hook(_check_outputs).remove)
+        if wrapped and run.parallel:
+            run.parallel.syncing.silence(wrapper, run.until_the_end)
+            layer_hooks.after_forward(model, _check_outputs, run.until_the_end)
+        if loop:  # `load_best_model_at_end` comes before `on_train_end`, and may load on the first rank alone
+            trainers.before_loading_weights(loop.owner, run.release_model, run.until_the_end)
         return run
-
-    def on_epoch_end(
-        self, args: Arguments, state: State, control: Control, optimizer: AnyOptimizer = None, **kwargs: object
-    ) -> None:
-        # `load_best_model_at_end` comes before `on_train_end`, and needs a plain model.
-        if control.should_training_stop and (run := run_of(optimizer)):
-            run.release_model()
-
-    on_save = on_epoch_end
 
 
 def _check_outputs(model: Layer, inputs: object, outputs: object) -> None:

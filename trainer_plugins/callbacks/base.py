@@ -1,22 +1,30 @@
 """What the callbacks share: the moments at which the trainer's loop reaches the run."""
 
 from dataclasses import replace
+from functools import partial
+from typing import ClassVar
 
 from paddle.nn import Layer
 
-from trainer_plugins.compat import fleet, trainers, versions
+from trainer_plugins.callbacks import notices
+from trainer_plugins.compat import fleet, optimizers, trainers, versions
 from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.compat.scalers import Scaler
 from trainer_plugins.compat.trainer_types import Arguments, Control, State
 from trainer_plugins.compat.trainers import TrainerCallback
 from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB, Placement
+from trainer_plugins.training import reporting
 from trainer_plugins.training.run import Run, configure, run_of, undoing_on_error
 from trainer_plugins.training.saving import Saver
 
 
 class StepCallback(TrainerCallback):
     """Every event may arrive through several callbacks, so each does its work once and then finds it done."""
+
+    flag: ClassVar[str]
+    _loop: Caller | None = None
+    _run: Run | None = None
 
     def _place(self, placement: Placement, args: Arguments) -> Placement:
         """The placement with this callback's part in it."""
@@ -33,12 +41,32 @@ class StepCallback(TrainerCallback):
     ) -> None:
         if optimizer is None:
             raise ValueError(f"{type(self).__name__} got no optimizer. Add it to a Trainer, or pass optimizer=.")
+        self._loop = _known_loop(optimizer, state) or trainers.calling(state)
+        if self._loop and _ours(self._loop)[:1] == [self]:
+            notices.warn(args, {callback.flag for callback in _ours(self._loop)})
+        self._begin(args, optimizer, model)
+
+    def _begin(self, args: Arguments, optimizer: AnyOptimizer, model: Layer | None) -> None:
         with undoing_on_error(optimizer), versions.naming_versions():
-            loop = _known_loop(optimizer, state) or trainers.calling(state)
-            run = self._start(args, optimizer, model, loop)
-            if run and loop:
-                run.use_trainer(loop, trusts_state=getattr(loop.owner, "_has_checked_weights", False))
-                Saver(loop.owner, run)
+            self._run = run = self._start(args, optimizer, model, self._loop)
+            if run and self._loop and run.loop is not self._loop:
+                trainer = self._loop.owner
+                run.use_trainer(self._loop, trusts_state=getattr(trainer, "_has_checked_weights", False))
+                run.until_the_end.wrap(trainer, "log", partial(reporting.log, run))
+                Saver(trainer, run)
+
+    def _current_run(self, args: Arguments, optimizer: AnyOptimizer) -> Run | None:
+        """If other code has given the trainer a new optimizer, the flags move on to that one."""
+        if not (self._loop and self._run and self._run.loop is self._loop):
+            return run_of(optimizer)
+        trainer, earlier = self._loop.owner, self._run
+        if not optimizers.drives(trainer.optimizer, earlier.optimizer):
+            earlier.finish()
+            for callback in _ours(self._loop):
+                callback._loop = self._loop
+                callback._begin(args, trainer.optimizer, trainer.model)
+            self._run.inherit_from(earlier)
+        return self._run
 
     def _start(self, args: Arguments, optimizer: AnyOptimizer, model: Layer | None, loop: Caller | None) -> Run | None:
         if unverified := [mode for mode in fleet.modes(args, optimizer) if mode not in fleet.VERIFIED]:
@@ -56,9 +84,11 @@ class StepCallback(TrainerCallback):
         self, args: Arguments, state: State, control: Control, optimizer: AnyOptimizer = None, **kwargs: object
     ) -> None:
         # By now every callback has had its say, and no backward pass has run.
-        if run := run_of(optimizer):
-            with undoing_on_error(optimizer), versions.naming_versions():
+        if run := self._current_run(args, optimizer):
+            with undoing_on_error(run.outer), versions.naming_versions():
                 run.prepare()
+                if self._loop and self._loop.owner.do_grad_scaling:
+                    run.use_scaler(self._loop.owner.scaler)
 
     def on_optimizer_begin(
         self,
@@ -69,21 +99,16 @@ class StepCallback(TrainerCallback):
         scaler: Scaler | None = None,
         **kwargs: object,
     ) -> None:
-        if run := run_of(optimizer):
-            step = run.prepare()
-            if run.loop and self._is_first_in(run.loop):
-                step.divide_taken(trainers.late_divisor(run.loop.owner))
+        if run := self._run if self._loop else run_of(optimizer):
+            run.prepare()
             if scaler is not None:
                 run.use_scaler(scaler)
-
-    def _is_first_in(self, loop: Caller) -> bool:
-        ours = [other for other in loop.owner.callback_handler.callbacks if isinstance(other, StepCallback)]
-        return not ours or self is ours[0]
 
     def on_train_end(
         self, args: Arguments, state: State, control: Control, optimizer: AnyOptimizer = None, **kwargs: object
     ) -> None:
-        if run := run_of(optimizer):
+        run, self._run, self._loop = self._run or run_of(optimizer), None, None
+        if run and run is run_of(run.optimizer):
             run.finish()
 
 
@@ -93,6 +118,10 @@ def with_common_flags(placement: Placement, args: Arguments) -> Placement:
         default_bucket_mb=getattr(args, "optimizer_bucket_mb", DEFAULT_BUCKET_MB),
         accumulates=getattr(args, "gradient_accumulation_steps", None) != 1,
     )
+
+
+def _ours(loop: Caller) -> list[StepCallback]:
+    return [callback for callback in loop.owner.callback_handler.callbacks if isinstance(callback, StepCallback)]
 
 
 def _known_loop(optimizer: AnyOptimizer, state: State) -> Caller | None:

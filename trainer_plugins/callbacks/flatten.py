@@ -14,6 +14,7 @@ class NpuFlattenCallback(StepCallback):
     A step then launches a few kernels for each bucket of `--optimizer_bucket_mb`, not for each tensor.
     """
 
+    flag = "flatten_param_grads"
     _hid_flag = False
 
     def _place(self, placement: Placement, args: Arguments) -> Placement:

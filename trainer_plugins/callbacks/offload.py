@@ -1,7 +1,6 @@
 """`--offload_optimizer`."""
 
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from paddle.nn import Layer
 
 from trainer_plugins.callbacks.base import StepCallback
-from trainer_plugins.compat import collectives, devices, trainers
+from trainer_plugins.compat import collectives, layer_hooks
 from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.compat.trainer_types import Arguments, Control, State
@@ -33,6 +32,8 @@ class OffloadCallback(StepCallback):
         ratio: The share of the state, by bytes, that is offloaded. The default is 1.
     """
 
+    flag = "offload_optimizer"
+
     def __init__(
         self,
         update: str | None = None,
@@ -41,7 +42,7 @@ class OffloadCallback(StepCallback):
         directory: str | os.PathLike[str] | None = None,
         ratio: float | None = None,
     ) -> None:
-        path = None if directory is None else os.fspath(directory)
+        path = _expanded(directory)
         given = {"update": update, "bucket_mb": bucket_mb, "gradients": gradients, "directory": path, "ratio": ratio}
         self._given: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         Offload(**self._given)
@@ -52,14 +53,8 @@ class OffloadCallback(StepCallback):
 
     def _start(self, args: Arguments, optimizer: AnyOptimizer, model: Layer | None, loop: Caller | None) -> Run | None:
         run = super()._start(args, optimizer, model, loop)
-        if run and loop:
-            trainer, patches = loop.owner, run.until_the_end
-            # Not `on_log`: the callbacks that report to TensorBoard and the like may come before this one.
-            patches.wrap(trainer, "log", partial(_log, run))
-            if run.placement.directory:
-                trainers.stream_unified_saves(trainer, patches, run.placement.bucket_bytes)
-            if run.placement.offloads_gradients:
-                patches.also(trainer.model.register_forward_pre_hook(partial(_let_go_if_abandoned, run)).remove)
+        if run and loop and run.placement.offloads_gradients:
+            layer_hooks.before_forward(loop.owner.model, partial(_let_go_if_abandoned, run), run.until_the_end)
         return run
 
     def on_step_begin(
@@ -74,24 +69,22 @@ class OffloadCallback(StepCallback):
         super().on_step_begin(args, state, control, optimizer, **kwargs)
 
 
-def _log(run: Run, original: Callable[..., None], logs: dict[str, float], **kwargs: object) -> None:
-    if "loss" in logs and run.step is not None:
-        figures = run.link.meter.take() | {"peak_device_bytes": devices.peak_bytes()}
-        logs.update({f"offload_{name}": value for name, value in figures.items()})
-    original(logs, **kwargs)
-
-
 def _let_go_if_abandoned(run: Run, *_: object) -> None:
     """After an exception no event says that training is over, and our hooks would take the next trainer's gradients."""
     if not run.parallel and run.loop and not run.loop.is_running():
         run.release_model()
 
 
+def _expanded(directory: str | os.PathLike[str] | None) -> str | None:
+    """No shell has expanded a `~` that is quoted, or that comes from a JSON file."""
+    return None if directory is None else os.path.expanduser(directory)
+
+
 def from_flags(args: Arguments) -> Offload:
     return Offload(
         update=getattr(args, "offload_update", "auto"),
         gradients=getattr(args, "offload_gradients", False),
-        directory=getattr(args, "offload_dir", None),
+        directory=_expanded(getattr(args, "offload_dir", None)),
         ratio=getattr(args, "offload_ratio", 1.0),
     )
 

@@ -5,6 +5,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
+_FRAMEWORKS = ("paddle", "paddlenlp", "paddleformers")
+_RUN_BACKWARD = ("paddle.base.dygraph.tensor_patch_methods", "paddle.autograd.backward_mode")
+
 
 class Caller(NamedTuple):
     owner: Any
@@ -27,5 +30,38 @@ def find(matches: Callable[[Any], bool]) -> Caller | None:
             owner = frame.f_locals.get("self")
             if owner is found.owner if found else matches(owner):
                 found = Caller(owner, frame)
+        frame = frame.f_back
+    return found
+
+
+def in_framework(frame: FrameType) -> bool:
+    """Whether it runs code of Paddle or of a trainer."""
+    return frame.f_globals.get("__name__", "").partition(".")[0] in _FRAMEWORKS
+
+
+def in_trainer(frame: FrameType) -> bool:
+    """Whether it runs a method of the stock trainer."""
+    return in_framework(frame) and frame.f_globals["__name__"].endswith(".trainer.trainer")
+
+
+def in_training_loop(frame: FrameType) -> bool:
+    """Whether it is the stock trainer's loop itself, which paddlenlp 2.8 and later keep in one method."""
+    return frame.f_code.co_name == "_inner_training_loop" and in_framework(frame)
+
+
+def outside(frame: FrameType | None) -> FrameType:
+    """The nearest frame, from `frame` up, that does not run code of this package."""
+    assert frame is not None
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("trainer_plugins."):
+        frame = frame.f_back
+    return frame
+
+
+def backward_pass() -> Caller | None:
+    """The call of `backward` that is under way. Reentrant recompute makes further ones inside it."""
+    frame, found = inspect.currentframe(), None
+    while frame is not None:
+        if frame.f_code.co_name == "backward" and frame.f_globals.get("__name__") in _RUN_BACKWARD:
+            found = Caller(None, frame)
         frame = frame.f_back
     return found

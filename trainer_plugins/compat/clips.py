@@ -27,3 +27,8 @@ def describe(clip: GradientClip | None) -> Clip:
     if type(clip) is paddle.nn.ClipGradByValue:
         return Clip(VALUE, float(clip.max), float(clip.min))
     return Clip(CUSTOM)
+
+
+def is_in_place_norm_clip(caller: object) -> bool:
+    """Whether `caller` is the code of `clip_grad_norm_`."""
+    return getattr(caller, "co_name", None) == "clip_grad_norm_"

@@ -5,6 +5,7 @@ import os
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import paddle.distributed as dist
 from paddle.base import core
 
 from trainer_plugins import dtypes
-from trainer_plugins.compat import devices, tensors
+from trainer_plugins.compat import devices, gates, tensors
 from trainer_plugins.compat.tensors import Tensor
 
 
@@ -32,6 +33,11 @@ class Ranks:
     def count(self) -> int:
         return len(self.members)
 
+    @cached_property
+    def _agreed(self) -> Any:
+        """The group without its gate: the ranks have agreed beforehand on every collective over tensors."""
+        return gates.bypass(self.group)
+
     def all_reduce(self, tensor: Tensor) -> None:
         """Sums in place."""
         if devices.kind() == "cpu" and (dtype := tensors.dtype_name(tensor.dtype)) in dtypes.HALF:
@@ -39,7 +45,7 @@ class Ranks:
             self.all_reduce(wide)
             tensor.copy_(wide.astype(dtype), True)
         else:
-            dist.stream.all_reduce(tensor, group=self.group, use_calc_stream=self._on_compute_stream)
+            dist.stream.all_reduce(tensor, group=self._agreed, use_calc_stream=self._on_compute_stream)
 
     def reduce_scatter(self, whole: Tensor) -> Tensor:
         """This rank's part of the sum. `whole` is left undefined."""
@@ -48,16 +54,16 @@ class Ranks:
             self.all_reduce(whole)
             return tensors.view(whole, self.rank * length, length)
         part = paddle.empty([length], whole.dtype)
-        dist.stream.reduce_scatter(part, whole, group=self.group, use_calc_stream=True)
+        dist.stream.reduce_scatter(part, whole, group=self._agreed, use_calc_stream=True)
         return part
 
     def all_gather(self, whole: Tensor, part: Tensor) -> None:
         if 0 <= part.data_ptr() - whole.data_ptr() < tensors.count(whole) * whole.element_size():
             part = part.clone()  # not every backend allows the operands to overlap
-        dist.stream.all_gather(whole, part, group=self.group, use_calc_stream=self._on_compute_stream)
+        dist.stream.all_gather(whole, part, group=self._agreed, use_calc_stream=self._on_compute_stream)
 
     def broadcast(self, tensor: Tensor, root: int = 0) -> None:
-        dist.stream.broadcast(tensor, self.members[root], group=self.group, use_calc_stream=self._on_compute_stream)
+        dist.stream.broadcast(tensor, self.members[root], group=self._agreed, use_calc_stream=self._on_compute_stream)
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """The sum of an array of the host over the ranks, in fp32, which every backend can add."""
@@ -67,6 +73,7 @@ class Ranks:
 
     def numbers(self, number: int) -> list[int]:
         """One number from each rank."""
+        gates.enter(self.group)
         gathered = paddle.empty([self.count], "int32")
         self.all_gather(gathered, paddle.full([1], number, "int32"))
         return gathered.numpy().tolist()

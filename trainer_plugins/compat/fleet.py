@@ -1,11 +1,13 @@
 """The trainer's own kinds of parallelism."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import paddle
 
-from trainer_plugins.compat import devices, optimizers, tensors
+from trainer_plugins.compat import callers, devices, optimizers, tensors
 from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.compat.trainer_types import Arguments
@@ -76,7 +78,33 @@ def start_on_one_rank() -> None:
         fleet.init(is_collective=True)
 
 
-def silence_data_parallel(wrapper: Any, patches: Patches) -> None:
-    """Keeps `DataParallel` from reducing gradients, and the trainer from reducing those of `wrapper.parameters()`."""
-    patches.set(wrapper, "grad_need_sync", False)
-    patches.wrap(wrapper, "parameters", lambda *args, **kwargs: [])
+class Syncing:
+    """When the trainer's `DataParallel` would have averaged the gradients."""
+
+    def __init__(self) -> None:
+        self.is_local = False  # whether each rank would now have its own
+        self._depth = 0
+
+    def silence(self, wrapper: paddle.DataParallel, patches: Patches) -> None:
+        """Keeps the wrapper from reducing gradients, and the trainer from reducing those of `wrapper.parameters()`."""
+        patches.set(wrapper, "grad_need_sync", False)
+        patches.wrap(wrapper, "no_sync", self._no_sync)
+        patches.wrap(wrapper, "parameters", self._parameters)
+
+    def begin_backward(self) -> None:
+        self.is_local = self._depth > 0
+
+    @contextmanager
+    def _no_sync(self, original: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+        self._depth += 1
+        try:
+            with original():
+                yield
+        finally:
+            self._depth -= 1
+
+    def _parameters(self, original: Callable[..., list[Tensor]], *args: object, **kwargs: object) -> list[Tensor]:
+        if not callers.in_trainer(callers.outside(sys._getframe())):
+            return original(*args, **kwargs)
+        self.is_local = False
+        return []

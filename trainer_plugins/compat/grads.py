@@ -1,4 +1,4 @@
-"""A parameter's gradient, wherever Paddle keeps it, and the operators that measure one."""
+"""A parameter's gradient, wherever Paddle keeps it, and the operators that measure one. No keeper hears of these."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,12 +10,14 @@ from paddle import _C_ops
 from paddle.base import core
 from paddle.nn import clip
 
-from trainer_plugins.compat.tensors import Tensor, dtype_name, has_memory
+from trainer_plugins.compat.tensors import Tensor, dtype_name
+
+_own_gradient = Tensor.grad.__get__
 
 
 def has_main_grad(param: Tensor) -> bool:
     """Under `amp_master_grad`, a hook moves the gradient to `param.main_grad`, in fp32."""
-    return hasattr(param, "main_grad")
+    return "main_grad" in vars(param)
 
 
 def expected_dtype(param: Tensor) -> str:
@@ -25,24 +27,31 @@ def expected_dtype(param: Tensor) -> str:
 def read(params: Sequence[Tensor], *, main: bool) -> list[Tensor | None]:
     """The gradients of `params`, with None for a frozen one."""
     if main:
-        return [None if param.stop_gradient else param.main_grad for param in params]
+        return [None if param.stop_gradient else vars(param)["main_grad"] for param in params]
     return core.eager.get_all_grads(params)
 
 
 def of(param: Tensor) -> Tensor | None:
-    gradient = param.main_grad if has_main_grad(param) else param._grad_ivar()
-    if gradient is None or not gradient.is_dist() or has_memory(gradient):
+    gradient = vars(param)["main_grad"] if has_main_grad(param) else _own_gradient(param)
+    if gradient is None or gradient._is_initialized():
         return gradient
+    if not gradient.is_dist():
+        return None
     # Paddle keeps one that it has released, and gives one without values to the ranks outside its mesh.
     return None if paddle.distributed.get_rank() in gradient.process_mesh.process_ids else gradient
+
+
+def as_users_get_it(param: Tensor) -> Tensor | None:
+    """The one function here of which a keeper does hear."""
+    return param.main_grad if has_main_grad(param) else param.grad
 
 
 def bind(param: Tensor, gradient: Tensor) -> None:
     """Makes `gradient` the tensor into which the backward pass adds."""
     if has_main_grad(param):
-        param.main_grad = gradient
+        vars(param)["main_grad"] = gradient
     else:
-        param._copy_gradient_from(gradient)
+        Tensor._copy_gradient_from(param, gradient)
         param._unset_fake_empty()  # after `clear_grad`, Paddle would replace the tensor instead
 
 
@@ -51,9 +60,17 @@ def clear(param: Tensor, *, set_to_zero: bool) -> None:
     if param.stop_gradient:
         return
     if not has_main_grad(param):
-        param.clear_gradient(set_to_zero)
-    elif param.main_grad is not None:
-        param.main_grad = param.main_grad.zero_() if set_to_zero else None
+        Tensor.clear_gradient(param, set_to_zero)
+    elif (gradient := of(param)) is not None:
+        vars(param)["main_grad"] = gradient.zero_() if set_to_zero else None
+
+
+def unbind(param: Tensor) -> None:
+    """Leaves the parameter with no gradient. Whoever shares the tensor that was its gradient finds that empty."""
+    if has_main_grad(param):
+        vars(param)["main_grad"] = None
+    else:
+        Tensor.clear_gradient(param, False)
 
 
 def before_accumulation(params: Sequence[Tensor], method: Callable[[int, Tensor | None], None]) -> list[Any]:

@@ -1,7 +1,6 @@
-"""A layer's parameters: who owns them, and a way to notice that one is being read."""
+"""A layer's parameters, and who owns them."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from paddle.jit.dy2static.program_translator import StaticFunction
@@ -45,26 +44,3 @@ def sparse_parameters(model: Layer) -> list[Tensor]:
     """Those that will get sparse gradients."""
     weights = [layer.weight for layer in model.sublayers(True) if vars(layer).get("_sparse") is True]
     return [weight for weight in weights if not weight.stop_gradient]
-
-
-class _Watched(OrderedDict):
-    on_read: Callable[[Tensor], None] | None = None
-
-    def __getitem__(self, name: str) -> Any:
-        param = super().__getitem__(name)
-        if self.on_read is not None:
-            self.on_read(param)
-        return param
-
-    def items(self) -> Any:  # listing the parameters is no read
-        return dict.items(self)
-
-    def values(self) -> Any:
-        return dict.values(self)
-
-
-def watch_reads(layer: Layer, on_read: Callable[[Tensor], None]) -> Callable[[], None]:
-    """Calls `on_read` whenever code says `layer.<parameter>`. Returns the function that ends this."""
-    watched = vars(layer)["_parameters"] = _Watched(layer._parameters)
-    watched.on_read = on_read
-    return lambda: vars(layer).update(_parameters=OrderedDict(watched.items()))

@@ -10,7 +10,7 @@ import paddle
 from paddle.base.layer_helper import LayerHelper
 from paddle.optimizer import Optimizer
 
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.tensors import Tensor, opened
 from trainer_plugins.patches import is_foreign
 
 RATE, REGULARIZER, NEEDS_CLIP = "optimize_attr", "regularizer", "need_clip"  # attributes of a parameter
@@ -51,6 +51,16 @@ def chain(optimizer: AnyOptimizer) -> list[AnyOptimizer]:
     own = vars(optimizer)
     inner = own.get("_inner_opt") or own.get("_optim") or own.get("inner_optimizer")
     return [optimizer, *chain(inner)] if inner is not None and inner is not optimizer else [optimizer]
+
+
+def drives(candidate: object, optimizer: Optimizer) -> bool:
+    """Whether `candidate` is the optimizer, or a wrapper around it."""
+    return hasattr(candidate, "__dict__") and innermost(candidate) is optimizer
+
+
+def has_stock_backward(optimizer: Optimizer) -> bool:
+    """That method lists the gradients for `minimize`."""
+    return type(optimizer).backward is Optimizer.backward and not is_foreign(optimizer, "backward")
 
 
 def merges_groups(optimizer: AnyOptimizer) -> bool:
@@ -184,14 +194,9 @@ def begin_operators(optimizer: Optimizer) -> None:
     optimizer._create_global_learning_rate()
 
 
-class _OpenTensor(Tensor):
-    """In Paddle 2 only a subclass of `Tensor` takes new attributes."""
-
-
 def stand_in(weights: Tensor, param: Tensor) -> Tensor:
     """Dresses a flat run of weights as `param`, whose settings the operator then applies to the whole run."""
-    if not Tensor.__dictoffset__:
-        weights = _OpenTensor(weights)
+    weights = weights if Tensor.__dictoffset__ else opened(weights)
     weights.name = param.name
     weights.optimize_attr = getattr(param, "optimize_attr", None)
     weights.regularizer = getattr(param, "regularizer", None)

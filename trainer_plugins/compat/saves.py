@@ -1,14 +1,18 @@
 """The private steps of the trainer's `_save_checkpoint`."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-
-import paddle
+from types import FunctionType
+from typing import Any
 
 from trainer_plugins.compat.optimizers import replaced
 from trainer_plugins.compat.trainer_types import AnyTrainer, Arguments
+from trainer_plugins.patches import Patches
 
 SAVE_CHECKPOINT = "_save_checkpoint"
+_PREFIX = "PREFIX_CHECKPOINT_DIR"
+_STATES = ("trainer_state.json", "trainer_state.bin")  # the second is paddleformers' form of it
 
 
 def is_in_background(args: Arguments) -> bool:
@@ -20,9 +24,26 @@ def is_in_background(args: Arguments) -> bool:
     )
 
 
-def writes(args: Arguments) -> bool:
-    """Whether this rank writes a part of a checkpoint. With paddleformers' flex format, all do."""
-    return args.should_save or args.should_save_model_state
+def around_stock_save(
+    trainer: AnyTrainer, stock: type[AnyTrainer], wrapper: Callable[..., None], patches: Patches
+) -> None:
+    """Makes `wrapper(save)` the stock `_save_checkpoint` of one trainer, below any override of it.
+
+    `save(folder)` runs the stock method with the checkpoint in that folder of `output_dir`, and `output_dir` as it is.
+    """
+
+    def save_checkpoint(self: AnyTrainer, *args: Any, **kwargs: Any) -> None:
+        def save(folder: str) -> None:
+            method = stock._save_checkpoint
+            names = method.__globals__ | {_PREFIX: str(Path(folder, method.__globals__[_PREFIX]))}
+            FunctionType(method.__code__, names, None, method.__defaults__, method.__closure__)(self, *args, **kwargs)
+
+        wrapper(save)
+
+    own = type(trainer)
+    below = type(stock.__name__, (stock,), {SAVE_CHECKPOINT: save_checkpoint, "__module__": stock.__module__})
+    trainer.__class__ = below if own is stock else type(own.__name__, (own, below), {"__module__": own.__module__})
+    patches.also(lambda: setattr(trainer, "__class__", own))
 
 
 def without_rotation(trainer: AnyTrainer) -> AbstractContextManager[None]:
@@ -31,20 +52,28 @@ def without_rotation(trainer: AnyTrainer) -> AbstractContextManager[None]:
 
 def rotate(trainer: AnyTrainer) -> None:
     """Deletes the checkpoints beyond `--save_total_limit`."""
-    trainer._rotate_checkpoints(use_mtime=True, output_dir=trainer.args.output_dir)
+    for folder in folders(trainer.args):
+        trainer._rotate_checkpoints(use_mtime=True, output_dir=str(folder))
 
 
-def rewrite_paths(trainer: AnyTrainer, checkpoint: Path) -> None:
-    """Writes the two files again that hold the output folder's path."""
-    if (state := checkpoint / "trainer_state.json").exists():
+def folders(args: Arguments) -> list[Path]:
+    """Where a checkpoint's own folder is made: for its files, and for the signals that they are written."""
+    return [
+        Path(name)
+        for name in dict.fromkeys([args.output_dir, getattr(args, "output_signal_dir", None) or args.output_dir])
+    ]
+
+
+def rewrite_state(trainer: AnyTrainer, checkpoint: Path) -> None:
+    """Writes the file again that holds the path of the best checkpoint."""
+    if (state := checkpoint / _STATES[0]).exists():
         trainer.state.save_to_json(str(state))
-    if (state := checkpoint / "trainer_state.bin").exists():  # paddleformers' form of it
+    if (state := checkpoint / _STATES[1]).exists():
         trainer.state.save(str(state))
-    if (args := checkpoint / "training_args.bin").exists():
-        paddle.save(trainer.args, str(args))
 
 
 def last_checkpoint(args: Arguments) -> str | None:
     """None also leaves the choice to the trainer where a checkpoint may still be being written."""
-    steps = [int(name) for path in Path(args.output_dir).glob("checkpoint-*") if (name := path.name[11:]).isdigit()]
-    return str(Path(args.output_dir, f"checkpoint-{max(steps)}")) if steps and not is_in_background(args) else None
+    saved = [path for path in Path(args.output_dir).glob("checkpoint-*") if any((path / n).exists() for n in _STATES)]
+    steps = {int(step): path for path in saved if (step := path.name.removeprefix("checkpoint-")).isdigit()}
+    return str(steps[max(steps)]) if steps and not is_in_background(args) else None

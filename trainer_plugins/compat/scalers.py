@@ -1,5 +1,6 @@
 """The loss scaler's private side."""
 
+import gc
 from collections.abc import Sequence
 from functools import reduce
 from typing import TypeAlias
@@ -15,9 +16,27 @@ Scaler: TypeAlias = paddle.amp.AmpScaler
 UNSCALE = "_unscale"
 
 
+def is_scaler(candidate: object) -> bool:
+    return isinstance(candidate, paddle.amp.AmpScaler)
+
+
+def all_enabled() -> list[Scaler]:
+    """Every scaler of the process. Nothing else tells of one that a plain loop has only asked to unscale."""
+    return [found for found in gc.get_objects() if issubclass(type(found), paddle.amp.AmpScaler) and found.is_enable()]
+
+
+def has_unscaled(scaler: Scaler, optimizer: optimizers.AnyOptimizer) -> bool:
+    return scaler._optimizer_states.get(id(optimizer), {}).get("state") is OptimizerState.UNSCALED
+
+
 def is_plain(scaler: Scaler) -> bool:
     """Whether it unscales as `GradScaler` does. Fleet's scalers also talk to other ranks, and are left to do so."""
     return scaler.is_enable() and type(scaler)._unscale is paddle.amp.AmpScaler._unscale and UNSCALE not in vars(scaler)
+
+
+def unscaling_methods(scaler: Scaler) -> list[str]:
+    """The public one calls that of its base class, and so passes by the instance's."""
+    return [name for name in (UNSCALE, "unscale_") if hasattr(scaler, name)]
 
 
 def is_due(scaler: Scaler, optimizer: optimizers.AnyOptimizer) -> bool:
@@ -26,6 +45,10 @@ def is_due(scaler: Scaler, optimizer: optimizers.AnyOptimizer) -> bool:
 
 def scale_of(scaler: Scaler) -> Tensor:
     return local(scaler._scale)  # a distributed loss has converted it
+
+
+def overflow_of(scaler: Scaler) -> Tensor:
+    return scaler._found_inf
 
 
 def record_unscaled(scaler: Scaler, optimizer: optimizers.AnyOptimizer, flags: Sequence[Tensor]) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -11,7 +12,7 @@ from typing import Any
 
 import paddle
 
-from trainer_plugins.compat import meshes
+from trainer_plugins.compat import callers, meshes
 from trainer_plugins.compat.optimizers import Group, Optimizer, current_block, replaced
 from trainer_plugins.compat.tensors import Tensor, dtype_name, local, own_shape
 from trainer_plugins.planning.specs import MASTER
@@ -103,9 +104,27 @@ def entries(state_dict: StateDict) -> dict[str, Any]:
     return found | {f"{name}{_MASTER_SUFFIX}": value for name, value in state_dict.get("master_weights", {}).items()}
 
 
-def detached_from_tables(state_dict: StateDict) -> StateDict:
-    """A stock state dict holds the optimizer's own table of master weights."""
-    return {key: dict(value) if key == "master_weights" else value for key, value in state_dict.items()}
+def _noting(method: Callable[..., Any]) -> Callable[..., Any]:
+    def noting(table: "_Watched", *args: Any) -> Any:
+        frame = sys._getframe(1)
+        is_ours = frame.f_globals is globals() or (frame.f_code.co_name == "state_dict" and callers.in_framework(frame))
+        table.is_used |= not is_ours
+        return method(table, *args)
+
+    return noting
+
+
+class _Watched(defaultdict):
+    """One of the optimizer's tables, which notes whether other code has used it."""
+
+    is_used = False
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(dict.items(self)),)
+
+
+for _name in ("__getitem__", "__setitem__", "__delitem__", "get", "items", "values", "pop", "clear", "update", "copy"):
+    setattr(_Watched, _name, _noting(getattr(defaultdict, _name)))
 
 
 class StateTables:
@@ -118,6 +137,20 @@ class StateTables:
     def loaded(self) -> bool:
         """Whether a checkpoint's state is waiting for the first step."""
         return bool(self._optimizer._accumulators_holder)
+
+    def watch(self) -> None:
+        self._optimizer._accumulators = _Watched(dict, self._optimizer._accumulators)
+        self._optimizer._master_weights = _Watched(None, self._optimizer._master_weights)
+
+    def are_used(self) -> bool:
+        """Whether other code has looked into the tables since `watch`, or has replaced them."""
+        tables = self._optimizer._accumulators, self._optimizer._master_weights
+        return any(not isinstance(table, _Watched) or table.is_used for table in tables)
+
+    def find(self, slot: Slot) -> Tensor | None:
+        optimizer = self._optimizer
+        table = optimizer._master_weights if slot.name == MASTER else optimizer._accumulators.get(slot.table, {})
+        return table.get(slot.owner)
 
     def contents(self) -> dict[str, Any]:
         return {key: table[name] for key, table, name in self._places()}
@@ -140,9 +173,8 @@ class StateTables:
         optimizer._accumulators.clear()
         getattr(optimizer, _created_name(optimizer)).clear()
 
-    def enter(self, param: Tensor, state: Sequence[tuple[Slot, Tensor]]) -> None:
-        state = [(slot, view if slot.own_shape == slot.shape else meshes.like(param, view)) for slot, view in state]
-        _fill(self._optimizer._accumulators, self._optimizer._master_weights, state)
+    def enter(self, param: Tensor, slot: Slot, tensor: Tensor) -> None:
+        _fill(self._optimizer._accumulators, self._optimizer._master_weights, [(slot, tensor)])
         getattr(self._optimizer, _created_name(self._optimizer)).add(param.name)
 
     def showing(self, state: Sequence[tuple[Slot, Tensor]]) -> AbstractContextManager[None]:
@@ -166,4 +198,4 @@ class StateTables:
 def _fill(accumulators: dict[str, Any], masters: dict[str, Tensor], state: Sequence[tuple[Slot, Tensor]]) -> None:
     for slot, tensor in state:
         tensor.name = slot.key
-        (masters if slot.name == MASTER else accumulators[slot.table])[slot.owner] = tensor
+        (masters if slot.name == MASTER else accumulators.setdefault(slot.table, {}))[slot.owner] = tensor

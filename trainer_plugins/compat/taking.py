@@ -40,20 +40,21 @@ class Taker:
         """Clearing the parameter's `gradient` itself would empty it for a hook or a `PyLayer` that shares it."""
         param = self._params[index]
         if grads.has_main_grad(param):
-            param.main_grad = None
-            return
+            return grads.unbind(param)
         if self._again:
-            param._copy_gradient_from(paddle.empty([1], param.dtype))
+            Tensor._copy_gradient_from(param, paddle.empty([1], param.dtype))
             self.busy = True
             try:
                 param._apply_backward_hook()
             finally:
                 self.busy = False
         elif gradient.dtype != param.dtype:  # Paddle's `master_grad` has cast it, and the parameter would refuse it
-            param._copy_gradient_from(paddle.empty([1], param.dtype))
+            Tensor._copy_gradient_from(param, paddle.empty([1], param.dtype))
         else:
-            param._copy_gradient_from(meshes.like(gradient, tensors.shaped(gradient, tensors.own_shape(gradient))))
-        param.clear_gradient(False)
+            Tensor._copy_gradient_from(
+                param, meshes.like(gradient, tensors.shaped(gradient, tensors.own_shape(gradient)))
+            )
+        grads.unbind(param)
 
     def release(self) -> None:
         while self._swaps:

@@ -1,7 +1,11 @@
-"""Views of tensors, and tensors over NumPy memory. Of a distributed tensor, all this sees this rank's part."""
+"""Views of tensors, and tensors over NumPy memory. Of a distributed tensor, all this sees this rank's part.
+
+Methods are called through the class `Tensor`, so that a tensor's keeper (see `interception`) does not hear of them.
+"""
 
 import ctypes
 import math
+import zlib
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
@@ -14,6 +18,8 @@ from trainer_plugins import dtypes
 
 _Dense = getattr(core, "DenseTensor", None) or core.LoDTensor
 _PLACEHOLDER = core.eager.Tensor(value=np.zeros(1, np.float32), place=core.CPUPlace())
+NO_SHAPE = [-1]  # that of an absent tensor
+stored_shape = Tensor.shape.__get__
 
 
 @cache
@@ -24,7 +30,7 @@ def dtype_name(dtype: Any) -> str:
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's values, with no copy."""
-    return tensor._local_value() if tensor.is_dist() else tensor
+    return Tensor._local_value(tensor) if tensor.is_dist() else tensor
 
 
 def placed(values: Tensor, mesh: Any, placements: Sequence[Any]) -> Tensor:
@@ -62,7 +68,7 @@ def size(tensor: Tensor) -> int:
 def view(tensor: Tensor, start: int, length: int, shape: Sequence[int] | None = None) -> Tensor:
     """Elements of a contiguous tensor, on any place. `Tensor._slice` would copy a host tensor to the device."""
     flat, tensor = _Dense(), local(tensor)
-    flat._share_data_with(tensor.get_tensor())
+    flat._share_data_with(Tensor.get_tensor(tensor))
     flat._set_dims([math.prod(tensor.shape)])
     part = flat._slice(start, start + length)
     if shape is not None:
@@ -94,9 +100,22 @@ def as_array(tensor: Tensor) -> np.ndarray:
     if not on_host(tensor):
         raise ValueError(f"The host cannot read memory of {tensor.place}.")
     dtype = dtype_name(tensor.dtype)
-    memory: Any = (ctypes.c_byte * (count(tensor) * dtypes.itemsize(dtype))).from_address(tensor.data_ptr())
+    memory: Any = (ctypes.c_byte * (count(tensor) * dtypes.itemsize(dtype))).from_address(Tensor.data_ptr(tensor))
     memory.owner = tensor
     return np.frombuffer(memory, dtypes.numeric(dtype))
+
+
+def checksum(tensor: Tensor) -> int:
+    """Of a contiguous tensor in host memory."""
+    return zlib.crc32(as_array(tensor).view(np.uint8).data)
+
+
+def converted(tensor: Tensor, dtype: str) -> Tensor:
+    """A contiguous host tensor in a type, flat. Paddle would convert it on the device."""
+    if dtype_name(tensor.dtype) == dtype:
+        return flat(tensor)
+    with np.errstate(over="ignore"):
+        return from_array(as_array(tensor).astype(dtypes.numeric(dtype)).view(dtypes.stored(dtype)))
 
 
 def copy(target: Tensor, source: Tensor, limit: int, *, blocking: bool = True) -> None:
@@ -117,12 +136,12 @@ def replace_memory(tensor: Tensor, source: Tensor) -> None:
     reshaped = view(source, 0, count(tensor), own_shape(tensor))
     if tensor.is_dist():
         reshaped = placed(reshaped, tensor.process_mesh, tensor.placements)
-    tensor.get_tensor()._share_data_with(reshaped.get_tensor())
+    Tensor.get_tensor(tensor)._share_data_with(reshaped.get_tensor())
 
 
 def contiguous(tensor: Tensor) -> Tensor:
     """The values, outside any gradient graph. They are copied only if they have to be."""
-    return local(tensor).detach().contiguous()
+    return Tensor.detach(local(tensor)).contiguous()
 
 
 def make_contiguous(values: Iterable[Tensor]) -> None:
@@ -132,12 +151,32 @@ def make_contiguous(values: Iterable[Tensor]) -> None:
 
 
 def has_memory(tensor: Tensor) -> bool:
-    return tensor._is_initialized()
+    return Tensor._is_initialized(tensor) and stored_shape(tensor) != NO_SHAPE
 
 
-def drop_memory(tensor: Tensor) -> None:
-    """Keeps the shape and type. An operator that is then given the tensor raises an error."""
-    tensor.get_tensor()._clear()
+def are_one(first: Tensor, second: Tensor) -> bool:
+    """Whether the two Python objects stand for one tensor."""
+    return first._is_shared_underline_tensor_with(second)
+
+
+def stamp(tensor: Tensor) -> tuple[int, int]:
+    """It changes when an operator works on the tensor in place, or gives it other memory."""
+    return Tensor._inplace_version(tensor), Tensor.data_ptr(tensor)
+
+
+class _OpenTensor(Tensor):
+    pass
+
+
+def opened(tensor: Tensor) -> Tensor:
+    """The same tensor as an object that takes a subclass, and in Paddle 2 attributes, as a plain one does not."""
+    result = _OpenTensor.__new__(_OpenTensor)
+    tensor._share_underline_tensor_to(result)
+    return result
+
+
+def form(tensor: Tensor) -> str:
+    return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
 
 
 def flat(tensor: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """The trainer's classes, and the little of it that is private."""
 
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,6 @@ from paddle.nn import Layer
 
 from trainer_plugins.compat import callers, checkpoints, packages
 from trainer_plugins.compat.callers import Caller
-from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.compat.trainer_types import AnyTrainer, State
 from trainer_plugins.patches import Patches
 
@@ -22,16 +23,15 @@ class TrainerCallback(*(package.TrainerCallback for package in packages.in_use()
         """The one event that only paddleformers has."""
 
 
+def stock_class(trainer: AnyTrainer) -> type:
+    kinds = [packages.load(name).Trainer for name in packages.imported()]
+    return next(kind for kind in kinds if isinstance(trainer, kind))
+
+
 def calling(state: State) -> Caller | None:
     """The trainer that is calling a callback with `state`, or None if other code is."""
     kinds = tuple(packages.load(name).Trainer for name in packages.imported())
     return callers.find(lambda owner: isinstance(owner, kinds) and vars(owner).get("state") is state)
-
-
-def late_divisor(trainer: AnyTrainer) -> int:
-    """What the trainer divides `param.grad` by after the last backward pass, when it has not divided the loss."""
-    is_formers = hasattr(trainer.args, "save_checkpoint_format")
-    return trainer.args.gradient_accumulation_steps if is_formers or trainer._enable_delay_scale_loss() else 1
 
 
 def saved_parameters(model: Layer) -> dict[str, Any]:
@@ -39,19 +39,18 @@ def saved_parameters(model: Layer) -> dict[str, Any]:
     return getattr(model, "get_trainable_state_dict", model.state_dict)()
 
 
-def stream_unified_saves(trainer: AnyTrainer, patches: Patches, limit: int) -> None:
-    def save(_: Any, model: Layer, optimizer: AnyOptimizer, folder: str, *others: Any) -> None:
-        checkpoints.write_unified_optimizer(Path(folder), optimizer.state_dict(), saved_parameters(model), limit)
+def before_loading_weights(trainer: AnyTrainer, action: Callable[[], None], patches: Patches) -> None:
+    """Calls `action` before any of the ways in which `load_best_model_at_end` loads a model."""
 
-    args = trainer.args
-    # On one rank the stock trainer ignores its options for unified checkpoints.
-    has_options = args.world_size > 1 and (
-        any(args.unified_checkpoint_config or ()) or getattr(args, "ckpt_quant_stage", "O0") != "O0"
-    )
-    # paddlenlp 2.8 saves through a function of its module, which is not ours to replace.
-    handler = getattr(trainer, "unified_checkpoint_handler", None)
-    if handler and not args.use_hybrid_parallel and not has_options:
-        patches.wrap(handler, "save_unified_optimizer", save)
+    def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if callers.in_training_loop(callers.outside(sys._getframe())):
+            action()
+        return original(*args, **kwargs)
+
+    for name in ("_set_state_dict_in_model", "_load_best_model_from_peft_checkpoint"):
+        patches.wrap(trainer, name, load)
+    if handler := getattr(trainer, "unified_checkpoint_handler", None):
+        patches.wrap(handler, "load_unified_checkpoint", load)
 
 
 def load_optimizer_to_host(trainer: AnyTrainer, folder: Path) -> None:

@@ -76,7 +76,7 @@ class FlatGradients(Gradients):
     def _arrive(self, index: int, gradient: Tensor | None) -> None:
         param = self.params[index]
         if self.expected.main:  # the hook of `amp_master_grad` has already taken this gradient
-            if param.main_grad is not None and param.main_grad.data_ptr() != self._homes[index]:
+            if (found := grads.of(param)) is not None and found.data_ptr() != self._homes[index]:
                 self._adopt_existing(index)
         elif grads.of(param) is None and self.expected.fits(gradient):
             self._bind_zeros(index)

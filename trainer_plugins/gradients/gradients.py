@@ -82,6 +82,31 @@ class Gradients(Protocol):
         """Those whose gradient would be forgotten with this object."""
         return []
 
+    def show(self, index: int) -> None:
+        """After `collect`: makes the parameter's own gradient the true one."""
+        return
+
+    def lent_parameters(self) -> list[Tensor]:
+        return []
+
+    def recall(self) -> None:
+        """Takes back what `show` has put on the parameters, with any changes."""
+        return
+
+    def clear_one(self, index: int, *, set_to_zero: bool) -> None:
+        """After `collect`."""
+        grads.clear(self.expected.params[index], set_to_zero=set_to_zero)
+
+    def multiply(self, factor: float) -> None:
+        for gradient in self.expected.read():
+            if gradient is not None:
+                grads.scaled(gradient, factor)
+
+    def apply_scale(self) -> None:
+        """Multiplies the gradients by what `scale` has put off."""
+        if self.scale.factor != 1:
+            self.multiply(self.scale.take())
+
     def has_pending(self) -> bool:
         """Whether any has been taken since they were cleared."""
         return False

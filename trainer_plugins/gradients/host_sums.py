@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from trainer_plugins.compat import tensors
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.gradients.sums import Sums
@@ -46,6 +48,12 @@ class HostSums(Sums):
     def clear(self) -> None:
         self._wait(0)
         self._current.clear()
+
+    def multiply(self, factor: float) -> None:
+        self.finish()
+        for values in map(tensors.as_array, self.column.buffers):
+            wide = np.promote_types(values.dtype, np.float32)
+            np.multiply(values, factor, values, dtype=wide, casting="unsafe")
 
     def _bring(self, target: Tensor, source: Tensor, first: bool, whole: Tensor) -> None:
         """Holds `whole` meanwhile: the backward pass overwrites a tensor that nobody holds, whatever views it has."""

@@ -16,8 +16,13 @@ class Scale:
         """Whether the loss scaler has left the search for an overflow to the step."""
         return self._unchecked
 
-    def divide(self, divisor: float) -> None:
-        self._factor /= divisor
+    def multiply(self, factor: float) -> None:
+        self._factor *= factor
+
+    def take(self) -> float:
+        """The factor, which the caller now applies."""
+        factor, self._factor = self._factor, 1.0
+        return factor
 
     def unscale(self, loss_scale: float) -> None:
         self._factor, self._unchecked = self._factor / loss_scale, True

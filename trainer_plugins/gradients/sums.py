@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from trainer_plugins.compat import grads
 from trainer_plugins.compat.tensors import Tensor, flat
 from trainer_plugins.memory.columns import Blocks
 from trainer_plugins.memory.link import Link
@@ -23,6 +24,8 @@ class Sums(Protocol):
 
     def clear(self) -> None: ...
 
+    def multiply(self, factor: float) -> None: ...
+
 
 class DeviceSums(Sums):
     """The `whole` blocks, or this rank's shares."""
@@ -36,3 +39,7 @@ class DeviceSums(Sums):
     def clear(self) -> None:
         for buffer in self.column.buffers:
             buffer.zero_()
+
+    def multiply(self, factor: float) -> None:
+        for buffer in self.column.buffers:
+            grads.scaled(buffer, factor)

@@ -2,13 +2,15 @@
 
 import numpy as np
 
-from trainer_plugins.compat import grads, meshes
+from trainer_plugins.compat import devices, grads, meshes, tensors
 from trainer_plugins.compat.taking import Taker
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.gradients.gradients import Expected, Gradients
+from trainer_plugins.gradients.loans import Loans
 from trainer_plugins.gradients.scale import Scale
 from trainer_plugins.gradients.sums import Sums
 from trainer_plugins.memory.columns import Blocks
+from trainer_plugins.memory.link import Link
 from trainer_plugins.planning.layout import Layout
 
 
@@ -17,9 +19,10 @@ class TakenGradients(Gradients):
 
     taken = True
 
-    def __init__(self, expected: Expected, layout: Layout, sums: Sums, *, wrapped: bool) -> None:
+    def __init__(self, expected: Expected, layout: Layout, sums: Sums, link: Link, *, wrapped: bool) -> None:
         self.expected, self.scale, self.layout, self.sums = expected, Scale(), layout, sums
-        self.params = expected.params
+        self.params, self._link = expected.params, link
+        self._loans = Loans(expected, link, self._changed)
         self.held = np.zeros(len(self.params), bool)
         self._pending = self._released = False
         self._taker = Taker(self.params, wrapped=wrapped)
@@ -45,6 +48,31 @@ class TakenGradients(Gradients):
         for index in np.flatnonzero(present) if self.column.whole else ():
             self.sums.include(self.layout.places[index])
 
+    def show(self, index: int) -> None:
+        if self.held[index] and index not in self._loans and grads.of(self.params[index]) is None:
+            self._loans.lend(index, self._read(index))
+
+    def lent_parameters(self) -> list[Tensor]:
+        return [param for index, param in enumerate(self.params) if index in self._loans]
+
+    def recall(self) -> None:
+        self._loans.recall()
+
+    def clear_one(self, index: int, *, set_to_zero: bool) -> None:
+        self._loans.cancel(index)
+        super().clear_one(index, set_to_zero=set_to_zero)
+        if self.held[index]:
+            self._write(index, devices.host_zeros(self.layout.places[index].length, self.column.dtype))
+            self.held[index] = set_to_zero
+
+    def multiply(self, factor: float) -> None:
+        self.flush()
+        self.scale.multiply(factor)
+
+    def apply_scale(self) -> None:
+        if self.scale.factor != 1:
+            self.sums.multiply(self.scale.take())
+
     def has_pending(self) -> bool:
         return self._pending
 
@@ -52,6 +80,11 @@ class TakenGradients(Gradients):
         return [self.params[index] for index in np.flatnonzero(self.held)]
 
     def clear(self, *, set_to_zero: bool) -> None:
+        self._loans.cancel()
+        for index, gradient in enumerate(self.expected.read()):
+            if gradient is not None:  # assigned by hand
+                self.held[index] = True
+                grads.unbind(self.params[index])
         self.sums.clear()
         self.scale.reset()
         self._pending = False
@@ -63,6 +96,19 @@ class TakenGradients(Gradients):
         self._taker.release()
         self.clear(set_to_zero=True)
         self.sums.column.free()
+
+    def _changed(self, index: int, values: Tensor | None) -> None:
+        if values is None:
+            self.clear_one(index, set_to_zero=False)
+        else:
+            self._pending = True
+            self._write(index, tensors.converted(values, self.column.dtype))
+
+    def _read(self, index: int) -> Tensor:
+        return self._link.to_host(self.column.view(self.layout.places[index]))
+
+    def _write(self, index: int, values: Tensor) -> None:
+        self._link.copy(self.column.view(self.layout.places[index]), values)
 
     def _on_gradient(self, index: int) -> None:
         if not self._released and not self._taker.busy:

@@ -14,7 +14,6 @@ import numpy as np
 
 from trainer_plugins import dtypes, mapped
 from trainer_plugins.compat import tensors
-from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.memory import scratch
 from trainer_plugins.memory.columns import Blocks, Column, Window
 from trainer_plugins.memory.link import Link
@@ -49,10 +48,6 @@ class DiskStore(Store):
         ]
         # The threads never touch a tensor.
         self._bytes = [[tensors.as_array(buffer).view(np.uint8) for buffer in window] for window in self._windows]
-
-    def spare(self, length: int, dtype: str) -> Tensor:
-        with scratch.create(self._directory, length * dtypes.itemsize(dtype)) as file:
-            return tensors.from_array(mapped.map_file(file, writable=True).view(dtypes.stored(dtype)))
 
     @contextmanager
     def visiting(self, buckets: Sequence[Bucket]) -> Iterator[None]:

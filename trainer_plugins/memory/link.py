@@ -62,8 +62,9 @@ class Link:
 
     def to_host(self, tensor: Tensor) -> Tensor:
         """The tensor itself if it is on the host, or else a copy."""
-        if tensors.on_host(tensor):
-            return tensor
+        return tensor if tensors.on_host(tensor) else self.host_copy(tensor)
+
+    def host_copy(self, tensor: Tensor) -> Tensor:
         length = tensors.count(tensor)
         result = tensors.view(devices.host_zeros(length, tensors.dtype_name(tensor.dtype)), 0, length, tensor.shape)
         self.copy(result, tensor)

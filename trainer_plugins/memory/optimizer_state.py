@@ -52,14 +52,11 @@ class State:
             return tensors.from_array(self.powers[slot.name][param : param + 1])
         return self._small[param][slot.name]
 
-    def views(self, param: int) -> list[tuple[Slot, Tensor]]:
-        """The parameter's state in its stock shapes, with no copy. Large slots are left out if they are sharded."""
-        found = [(slot, self.small(param, slot)) for slot in self.slots[param] if not slot.width]
-        for slot in self.slots[param]:
-            if slot.width and self.layout.ranks == 1:
-                values = self.store.columns[slot.name].view(self.layout.places[param])
-                found.append((slot, shaped(values, slot.own_shape)))
-        return found
+    def view(self, param: int, slot: Slot) -> Tensor:
+        """A slot that is not sharded, in its stock shape, with no copy."""
+        if not slot.width:
+            return self.small(param, slot)
+        return shaped(self.store.columns[slot.name].view(self.layout.places[param]), slot.own_shape)
 
     def _pieces(self, param: int) -> Iterator[Span]:
         for segment in self.layout.segments[param]:
@@ -86,5 +83,10 @@ def _first_value(slot: Slot, span: Span, saved: Tensor | None, weights: Column) 
         return tensors.view(saved, span.offset * slot.width, span.length * slot.width)
     if slot.name == MASTER:
         return weights.view(span).astype("float32")
-    values = np.full(span.length * slot.width, slot.fill, dtypes.numeric(slot.dtype))
+    return filled(slot, span.length * slot.width)
+
+
+def filled(slot: Slot, length: int) -> Tensor:
+    """New state, in host memory."""
+    values = np.full(length, slot.fill, dtypes.numeric(slot.dtype))
     return tensors.from_array(values.view(dtypes.stored(slot.dtype)))

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
-from trainer_plugins.compat import devices
-from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.memory.columns import Blocks, Column
 from trainer_plugins.memory.link import Link
 from trainer_plugins.planning.layout import Bucket, Layout
@@ -15,10 +13,6 @@ from trainer_plugins.planning.specs import SlotSpec
 class Store(Protocol):
     columns: dict[str, Blocks]
     resident: bool  # whether `columns` serve a step directly, with no `open` and `close`
-
-    def spare(self, length: int, dtype: str) -> Tensor:
-        """Room off the device for a copy of the state."""
-        return devices.host_zeros(length, dtype)
 
     @contextmanager
     def visiting(self, buckets: Sequence[Bucket]) -> Iterator[None]:

@@ -1,11 +1,12 @@
 """The ranks and the model of a data-parallel run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from paddle.nn import Layer
 
 from trainer_plugins.compat import layers
 from trainer_plugins.compat.collectives import Ranks
+from trainer_plugins.compat.fleet import Syncing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +16,7 @@ class Parallel:
     model: Layer
     excluded: frozenset[str]  # the parameters that stay whole, by name
     wrapped: bool  # whether the trainer has put its `DataParallel` around the model
+    syncing: Syncing = field(default_factory=Syncing, compare=False)
 
 
 def excluded_parameters(model: Layer, wanted: object) -> frozenset[str]:

@@ -1,128 +1,131 @@
 """The stages of the step that talk to other ranks."""
 
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
-from trainer_plugins.compat import grads, tensors
 from trainer_plugins.compat.collectives import Ranks
-from trainer_plugins.compat.slots import Slot
-from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.memory.link import Link
-from trainer_plugins.parallel.gathering import to_host
-from trainer_plugins.parallel.schedule import Schedule
+from trainer_plugins.parallel.averaging import Averager
+from trainer_plugins.parallel.schedule import Request, Schedule
 from trainer_plugins.updates.lane import Lane
 
-WholeState = list[tuple[Tensor, list[tuple[Slot, Tensor]]]]  # for each parameter
+
+class Edited(Protocol):
+    """Values that the user's code may have changed on each rank, and that the ranks then have to agree on."""
+
+    def has_edits(self) -> bool: ...
+
+    def commit(self) -> None: ...
+
+
+class Job:
+    """A method that all ranks run when one asks. It takes a `Request`, and then the arguments."""
+
+    def __init__(self, method: Callable[..., None], schedule: Schedule | None) -> None:
+        self._method, self._schedule = method, schedule
+        self._call = schedule and schedule.add(method)
+
+    def touch(self, what: str, *args: Hashable) -> None:
+        if self._schedule and self._call:
+            return self._schedule.touch(self._call(*args), what)
+        self._method(Request(own=True, askers=1), *args)
+
+    def before_change(self, *args: Hashable) -> None:
+        if self._schedule and self._call:
+            return self._schedule.before_change(self._call(*args))
+        self._method(Request(own=True, askers=1), *args)
 
 
 class Exchange:
     """Without data parallelism there are only norms to add up, along the axes of a mesh that split parameters."""
 
     sharded = False
+    count = 1  # of ranks
 
     def __init__(self, splits: Mapping[str, Ranks]) -> None:
         self._splits = splits
 
-    def meet(self) -> None:
-        """Serves the other ranks until all are here."""
+    def job(self, method: Callable[..., None]) -> Job:
+        return Job(method, None)
 
-    def reduce(self, present: list[np.ndarray]) -> list[np.ndarray]:
-        """Averages the gradients, and returns which parameters have one on any rank."""
-        return present
+    def meet(self, edited: Sequence[Edited] = ()) -> None:
+        """Serves the other ranks until all are here, and then commits what any of them has edited."""
+
+    def anywhere(self, masks: list[np.ndarray]) -> list[np.ndarray]:
+        """What is true on any rank."""
+        return masks
+
+    def reduce(self, present: Sequence[np.ndarray], *, whole: bool = False) -> None:
+        """Averages those gradients that are not yet averaged: this rank's shares of them, or the `whole`."""
+
+    def before_adding(self) -> None:
+        """A backward pass is about to add to the gradients."""
+
+    def cleared(self) -> None:
+        """So have the gradients been."""
 
     def counts(self, lane: Lane) -> bool:
         """Whether this rank adds the lane's norms to the totals."""
         return all(axis in lane.traits.split_axes or ranks.rank == 0 for axis, ranks in self._splits.items())
 
-    def total(self, sums: np.ndarray) -> np.ndarray:
+    def total(self, squares: np.ndarray, overflow: bool) -> tuple[np.ndarray, bool]:
+        sums = np.append(squares, overflow)
         for ranks in self._splits.values():
             sums = ranks.total(sums)
-        return sums
+        return sums[:-1], bool(sums[-1])
 
     def publish(self, updated: Sequence[np.ndarray]) -> None:
         """Gives every rank the new weights."""
 
-    def whole_state(self) -> WholeState:
-        """The sharded slots in their stock shapes, in host memory. The other ranks serve this from the schedule."""
-        return []
-
 
 class RankExchange(Exchange):
     def __init__(
-        self,
-        lanes: Sequence[Lane],
-        schedule: Schedule,
-        link: Link,
-        splits: Mapping[str, Ranks],
-        *,
-        sharded: bool,
+        self, lanes: Sequence[Lane], schedule: Schedule, link: Link, splits: Mapping[str, Ranks], *, sharded: bool
     ) -> None:
         super().__init__(splits)
-        self._schedule, self.sharded = schedule, sharded
-        self._lanes, self._ranks, self._link = lanes, schedule.ranks, link
-        self._ask_for_state = schedule.add(self._gather_state)
-        self._whole_state: WholeState = []
+        self._schedule, self.sharded, self.count = schedule, sharded, schedule.ranks.count
+        self._lanes, self._ranks = lanes, schedule.ranks
+        self._averagers = {lane: Averager(lane, self._ranks, link) for lane in lanes if lane.traits.level < 2}
 
-    def meet(self) -> None:
-        if self.sharded:
-            self._schedule.end_step()
+    def job(self, method: Callable[..., None]) -> Job:
+        return Job(method, self._schedule)
 
-    def reduce(self, present: list[np.ndarray]) -> list[np.ndarray]:
-        if not present:
-            return present
-        anywhere = np.split(self._ranks.total(np.concatenate(present)) > 0, np.cumsum([len(p) for p in present])[:-1])
-        for lane, active in zip(self._lanes, anywhere, strict=True):
+    def meet(self, edited: Sequence[Edited] = ()) -> None:
+        everyone = self._schedule.values([number for number, values in enumerate(edited) if values.has_edits()])
+        for number in sorted(set().union(*everyone)):
+            edited[number].commit()
+
+    def anywhere(self, masks: list[np.ndarray]) -> list[np.ndarray]:
+        everyone = self._schedule.values([mask.tobytes() for mask in masks])
+        return [np.any([np.frombuffer(mask, bool) for mask in found], axis=0) for found in zip(*everyone, strict=True)]
+
+    def reduce(self, present: Sequence[np.ndarray], *, whole: bool = False) -> None:
+        for lane, active in zip(self._lanes, present, strict=True):
             lane.gradients.include(active)
-            if lane.traits.level < 2:
-                self._average(lane, active)
-        return anywhere
+            if lane in self._averagers:
+                self._averagers[lane].average(active, whole=whole)
+
+    def before_adding(self) -> None:
+        for averager in self._averagers.values():
+            averager.before_adding()
+
+    def cleared(self) -> None:
+        for averager in self._averagers.values():
+            averager.reset()
 
     def counts(self, lane: Lane) -> bool:
-        return super().counts(lane) and (lane.layout.ranks > 1 or self._ranks.rank == 0)
+        return super().counts(lane) and (not self.sharded or lane.layout.ranks > 1 or self._ranks.rank == 0)
 
-    def total(self, sums: np.ndarray) -> np.ndarray:
-        return super().total(self._ranks.total(sums))
+    def total(self, squares: np.ndarray, overflow: bool) -> tuple[np.ndarray, bool]:
+        """With nothing sharded, each rank clips by its own norms, as under the stock trainer."""
+        sums = self._schedule.total(np.append(squares if self.sharded else [], overflow))
+        return super().total(sums[:-1] if self.sharded else squares, bool(sums[-1]))
 
     def publish(self, updated: Sequence[np.ndarray]) -> None:
         for lane, active in zip(self._lanes, updated, strict=True):
             if lane.layout.ranks > 1 and lane.rule.elementwise and lane.weights.resident:
+                column = lane.weights.column
                 for bucket in lane.layout.touched(active):
-                    self._ranks.all_gather(
-                        lane.weights.column.view(bucket.whole), lane.weights.column.view(bucket.share)
-                    )
-
-    def whole_state(self) -> WholeState:
-        if self.sharded:
-            self._ask_for_state()
-        state, self._whole_state = self._whole_state, []
-        return state
-
-    def _average(self, lane: Lane, active: np.ndarray) -> None:
-        column = lane.gradients.column
-        for bucket in lane.layout.touched(active):
-            # Scaled before the sum, which could overflow fp16.
-            values = grads.scaled(self._link.to_device(column.view(bucket.whole)), 1 / self._ranks.count)
-            if lane.layout.ranks > 1:
-                values = self._ranks.reduce_scatter(values)
-            else:
-                self._ranks.all_reduce(values)
-            if (home := column.view(bucket.share)).data_ptr() != values.data_ptr():
-                self._link.copy(home, values)
-
-    def _gather_state(self, asked: bool) -> None:
-        for lane in (lane for lane in self._lanes if lane.layout.ranks > 1):
-            starts = [0, *accumulate(block.size for block in lane.layout.blocks)]
-            for name, column in lane.state.store.columns.items():
-                width = column.width
-                whole = lane.state.store.spare(starts[-1] * width, column.dtype) if asked else None
-                for start, block in zip(starts, lane.layout.blocks, strict=False):
-                    target = None if whole is None else tensors.view(whole, start * width, block.size * width)
-                    to_host(column, lane.layout.buckets_of[block.number], self._ranks, self._link, target)
-                for param in np.flatnonzero(lane.state.exists) if whole is not None else ():
-                    place, (slot,) = lane.layout.places[param], (s for s in lane.state.slots[param] if s.name == name)
-                    view = tensors.view(
-                        whole, (starts[place.block] + place.start) * width, place.length * width, slot.own_shape
-                    )
-                    self._whole_state.append((lane.settings.params[param], [(slot, view)]))
+                    self._ranks.all_gather(column.view(bucket.whole), column.view(bucket.share))

@@ -1,7 +1,7 @@
 """Plain data parallelism for a model of distributed tensors: gradients are averaged, and the stock update runs."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import paddle
@@ -14,8 +14,10 @@ from trainer_plugins.parallel.data_parallel import Parallel
 from trainer_plugins.planning.layout import Layout
 
 
-def mesh_step(optimizer: Optimizer, groups: Sequence[Group], parallel: Parallel, bucket_bytes: int) -> list[Tensor]:
-    """Returns the parameters that had a gradient on any rank."""
+def mesh_step(
+    optimizer: Optimizer, groups: Sequence[Group], parallel: Parallel, bucket_bytes: int, chosen: Collection[int] | None
+) -> list[Tensor]:
+    """Updates the parameters whose `id` is `chosen`, or else all. Returns those that had a gradient on any rank."""
     ranks, axis, flag = parallel.ranks, parallel.axis, optimizers.take_overflow(optimizer)
     if flag is not None:
         optimizers.report_overflow(optimizer, bool(ranks.total(np.array([bool(flag)]))[0]))
@@ -27,7 +29,7 @@ def mesh_step(optimizer: Optimizer, groups: Sequence[Group], parallel: Parallel,
         agreed = ranks.total(np.array(facts).ravel()).reshape(-1, 2) > 0
         pairs, terms = [], []
         for param, gradient, (anywhere, partial) in zip(group.params, found, agreed, strict=True):
-            if anywhere:
+            if anywhere and (chosen is None or id(param) in chosen):
                 pairs.append((param, _term(param, gradient, partial, parallel)))
                 # A mesh that this rank is not in leaves it no values.
                 if meshes.placement_on(pairs[-1][1], axis) != "shard" and tensors.has_memory(pairs[-1][1]):

@@ -1,51 +1,186 @@
-"""Collectives that a rank needs in the middle of a pass, when the others may be elsewhere in the model.
+"""Collectives that one rank needs while the others may be anywhere: in other layers, or in the user's code.
 
-With a mixture of experts, ranks run different layers and get different gradients, so no fixed order can work. Here the
-ranks meet in rounds: each names the job that it needs, and all of them run every job that was named.
+The ranks' hosts meet in rounds. Each says where it is and which jobs it needs. All run the jobs of those that are least
+far along, which then go on, and the rest stay for another round. So ranks may run different layers, as with experts.
 """
 
-from collections.abc import Callable
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from enum import IntEnum
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
+from trainer_plugins.compat import gates
 from trainer_plugins.compat.collectives import Ranks
+from trainer_plugins.parallel.channel import Channel
 
-Job = Callable[[bool], None]  # called with whether this rank asked for it
-_END_OF_PASS, _END_OF_PASSES, _END_OF_STEP = -1, -2, -3
+T = TypeVar("T")
+Call = tuple[int, tuple[Hashable, ...]]  # a job's number and its arguments
+
+# How long a touch waits for ranks that say nothing. Rank 0 often works alone for minutes, and the others seldom do.
+PATIENCE_OF_RANK_0, PATIENCE_OF_THE_OTHERS = 60.0, 1800.0
+
+
+class Moment(IntEnum):
+    """Where a rank is, from the least far along."""
+
+    IN_PASS = 0  # it needs its jobs now
+    AFTER_PASS = 1
+    TOUCHING = 2  # user code wants something, which it gets once no rank is in a pass
+    BEFORE_CHANGE = 3  # it is about to change what the others may still want to read
+    COLLECTIVE = 4  # of the trainer's or the user's
+    STEP = 5
+
+
+class LostRank(RuntimeError):
+    pass
+
+
+class Request(NamedTuple):
+    own: bool  # whether this rank has asked for the job
+    askers: int
+
+
+class _Message(NamedTuple):
+    moment: int
+    calls: Sequence[Call]
+    value: Any
 
 
 class Schedule:
     def __init__(self, ranks: Ranks) -> None:
-        self.ranks = ranks
-        self._jobs: list[Job] = []
+        self.ranks, self._channel = ranks, Channel(ranks)
+        self._jobs: list[weakref.WeakMethod[Callable[..., None]]] = []
+        self._batch: list[Call] | None = None
+        self._touched: str | None = None
+        self._turn = threading.RLock()
 
-    def add(self, job: Job) -> Callable[[], None]:
-        """Returns the function that asks for the job. Every rank adds the same jobs in the same order."""
+    def add(self, job: Callable[..., None]) -> Callable[..., Call]:
+        """`job` is a method that takes a `Request` and then a call's arguments. Every rank adds the same, in order."""
         number = len(self._jobs)
-        self._jobs.append(job)
+        self._jobs.append(weakref.WeakMethod(job))
+        return lambda *args: (number, args)
 
-        def ask() -> None:
-            self._round(number)
+    def ask(self, call: Call) -> None:
+        """Has all ranks run a job for a pass: now, or when the enclosing `batch` ends."""
+        if self._batch is None:
+            self.meet(Moment.IN_PASS, [call])
+        else:
+            self._batch.append(call)
 
-        return ask
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        """All that is asked for inside takes one round."""
+        calls: list[Call] = []
+        self._batch = calls
+        try:
+            yield
+        finally:
+            self._batch = None
+        if calls:
+            self.meet(Moment.IN_PASS, calls)
+
+    def touch(self, call: Call, what: str) -> None:
+        """Has all ranks run a job for the user's code, which wants `what`."""
+        with self.touching(what):
+            self.meet(Moment.TOUCHING, [call])
+
+    @contextmanager
+    def touching(self, what: str) -> Iterator[None]:
+        """Inside, this rank does not wait for ever: the others may have no idea that it needs them."""
+        before, self._touched = self._touched, what
+        try:
+            yield
+        finally:
+            self._touched = before
+
+    def meet(self, moment: Moment, calls: Sequence[Call] = (), value: object = None) -> list[Any]:
+        """Serves the others until none is less far along. Returns each rank's `value`."""
+        if not self._turn.acquire(blocking=False):
+            raise RuntimeError("Two threads use the model at once, which on several ranks mixes up their collectives.")
+        try:
+            return self._meet(moment, calls, value)
+        finally:
+            self._turn.release()
+
+    def _meet(self, moment: Moment, calls: Sequence[Call], value: object) -> list[Any]:
+        while True:
+            messages = self._round(_Message(int(moment), calls, value))
+            least = min(message.moment for message in messages)
+            if least == Moment.COLLECTIVE and any(message.moment != least for message in messages):
+                self._channel.close()
+                raise RuntimeError(
+                    "Some ranks have started a collective while the others are at the optimizer's step, so they would "
+                    "wait for each other for ever. Call collectives on every rank."
+                )
+            askers = Counter(call for message in messages if message.moment == least for call in message.calls)
+            own = set(calls) if moment == least else set()
+            self._run(askers, own, confirm=least == Moment.TOUCHING)
+            if moment == least:
+                return [message.value for message in messages]
+
+    def before_change(self, call: Call) -> None:
+        """Has all ranks run a job, once none of them wants to read what that changes."""
+        self.meet(Moment.BEFORE_CHANGE, [call])
 
     def end_pass(self) -> None:
-        """Serves the others until none needs anything, after which the user's own collectives are safe."""
-        self._serve_until(_END_OF_PASS)
+        """Keeps the ranks in step, so that they ask for the same jobs in the same round."""
+        self.meet(Moment.AFTER_PASS)
 
-    def end_passes(self) -> None:
-        """The same after a loop, such as generation, in which the ranks may run different numbers of passes."""
-        self._serve_until(_END_OF_PASSES)
+    def values(self, value: T) -> list[T]:
+        """One from each rank, where all are known to come: in the step, or in a job."""
+        return self.meet(Moment.STEP, value=value)
 
-    def end_step(self) -> None:
-        """Serves the others until all are here."""
-        self._serve_until(_END_OF_STEP)
+    def total(self, values: np.ndarray) -> np.ndarray:
+        where = np.flatnonzero(values)
+        total = np.zeros(len(values))
+        for indices, terms in self.values((where.tolist(), values[where].tolist())):
+            total[indices] += terms
+        return total
 
-    def _serve_until(self, end: int) -> None:
-        while max(self._round(end)) > end:
-            pass
+    def guard_collectives(self, *, on: bool) -> None:
+        """While it is on, a rank serves the others before it enters any collective that is not ours."""
+        gates.close(self.ranks.group, self.ranks.members, self._before_collective if on else None)
 
-    def _round(self, own: int) -> list[int]:
-        named = self.ranks.numbers(own)
-        for number in sorted(set(named)):
-            if number >= 0:
-                self._jobs[number](number == own)
-        return named
+    def _before_collective(self) -> None:
+        with suppress(LostRank):  # the collective itself finds out whether that rank is gone or has only given up a run
+            self.meet(Moment.COLLECTIVE)
+
+    def _round(self, message: _Message) -> list[_Message]:
+        patience = PATIENCE_OF_THE_OTHERS if self.ranks.rank else PATIENCE_OF_RANK_0
+        try:
+            return self._channel.all_gather(message, patience if self._touched else None)
+        except (TimeoutError, ConnectionError) as error:
+            cause = f"did not answer in {patience:g} s" if isinstance(error, TimeoutError) else "has failed or ended"
+            if self._touched is None:
+                raise LostRank(f"Another rank {cause}. Its own log has the cause.") from error
+            raise LostRank(
+                f"Rank {self.ranks.rank} touched {self._touched}, which needs all the ranks, and one of them {cause}. "
+                "Touch it on every rank, or have the others wait in paddle.distributed.barrier()."
+            ) from error
+
+    def _run(self, askers: Counter[Call], own: set[Call], *, confirm: bool) -> None:
+        jobs = {call: self._jobs[call[0]]() for call in askers}
+        if confirm and not all(self.values(None not in jobs.values())):
+            raise RuntimeError("One rank reads sharded optimizer state after another has deleted its optimizer.")
+        for call, job in jobs.items():
+            assert job is not None
+            job(Request(call in own, askers[call]), *call[1])
+
+
+_schedules: dict[Ranks, Schedule] = {}
+
+
+def schedule_of(ranks: Ranks) -> Schedule:
+    """One for each group of ranks, so that an earlier run's sharded state can still be read. All ranks call it."""
+    known = _schedules.get(ranks)
+    facts = ranks.numbers(len(known._jobs) if known and known._channel.is_open else -1)
+    if known is None or min(facts) < 0 or len(set(facts)) > 1:  # a run has failed on some ranks only
+        if known:
+            known._channel.close()
+        _schedules[ranks] = Schedule(ranks)
+    return _schedules[ranks]

@@ -1,17 +1,19 @@
 """Level 2: a block's gradients are reduced as soon as all have arrived, and each rank keeps its share."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
 from trainer_plugins.compat import grads, tensors
+from trainer_plugins.compat.fleet import Syncing
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.gradients.gradients import Expected
 from trainer_plugins.gradients.sums import Sums
 from trainer_plugins.gradients.taken_gradients import TakenGradients
 from trainer_plugins.memory.link import Link
-from trainer_plugins.parallel.schedule import Schedule
+from trainer_plugins.parallel.fingerprints import Fingerprint, fingerprint, is_multiple
+from trainer_plugins.parallel.schedule import Request, Schedule
+from trainer_plugins.parallel.sharded_values import ShardedValues
 from trainer_plugins.planning.layout import Layout
 
 
@@ -25,14 +27,18 @@ class ShardedGradients(TakenGradients):
         sums: Sums,
         link: Link,
         schedule: Schedule,
+        syncing: Syncing,
         *,
         wrapped: bool,
         on_complete: Callable[[Tensor], None] | None,
     ) -> None:
         """At level 3, `on_complete` gets a parameter of each block whose gradients have all arrived."""
-        super().__init__(expected, layout, sums, wrapped=wrapped)
-        self._link, self._schedule, self._on_complete = link, schedule, on_complete
-        self._reduce = [schedule.add(partial(self._serve, block)) for block in range(len(layout.blocks))]
+        super().__init__(expected, layout, sums, link, wrapped=wrapped)
+        self._schedule, self._syncing, self._on_complete = schedule, syncing, on_complete
+        self._reduce_job = schedule.add(self._serve)
+        names = [f"the gradient of {param.name}" for param in self.params]
+        self._values = ShardedValues(sums.column, layout, names, link, schedule)
+        self._read_early: dict[int, Fingerprint] = {}  # gradients that were shown before the last micro-batch
         self._waiting: dict[int, Tensor] = {}
         self._arrived = np.zeros(len(self.params), bool)
         self._in_pass = False
@@ -40,13 +46,39 @@ class ShardedGradients(TakenGradients):
     def flush(self) -> None:
         super().flush()
         while self._waiting:  # blocks with a parameter that got no gradient
-            self._reduce[min(self._waiting)]()
+            self._schedule.ask(self._reduce_job(min(self._waiting)))
         self._arrived[:] = self._in_pass = False
 
     def clear(self, *, set_to_zero: bool) -> None:
         super().clear(set_to_zero=set_to_zero)
         self._waiting.clear()
+        self._values.edits.clear()
         self._arrived[:] = False
+
+    def has_edits(self) -> bool:
+        return self._values.has_edits()
+
+    def commit(self) -> None:
+        for index in self._values.edits:
+            for bucket in self.layout.buckets_of[self.layout.places[index].block]:
+                self.sums.include(bucket.share)
+        self._values.commit()
+
+    def _read(self, index: int) -> Tensor:
+        values = self._values.read_whole(index)
+        self._read_early.pop(index, None)
+        if self._syncing.is_local:
+            self._read_early[index] = fingerprint(tensors.converted(values, self.expected.form))
+        return values
+
+    def _changed(self, index: int, values: Tensor | None) -> None:
+        before = self._read_early.pop(index, None)
+        if before and values is not None and not is_multiple(fingerprint(values), before):
+            raise changed_too_early(self.params[index].name)
+        super()._changed(index, values)
+
+    def _write(self, index: int, values: Tensor) -> None:
+        self._values.edits[index] = values
 
     def _arrive(self, index: int) -> None:
         super()._arrive(index)
@@ -72,9 +104,9 @@ class ShardedGradients(TakenGradients):
             self._arrived[block.params] = False
             if self._on_complete:
                 self._on_complete(self.params[index])
-            self._reduce[place.block]()
+            self._schedule.ask(self._reduce_job(place.block))
 
-    def _serve(self, number: int, asked: bool) -> None:
+    def _serve(self, _: Request, number: int) -> None:
         ranks, block = self._schedule.ranks, self.layout.blocks[number]
         values = (
             self._waiting.pop(number) if number in self._waiting else self._link.zeros(block.size, self.expected.form)
@@ -83,3 +115,10 @@ class ShardedGradients(TakenGradients):
         for bucket in self.layout.buckets_of[number]:
             whole = tensors.view(values, bucket.whole.start, bucket.whole.length)
             self.sums.add(bucket.share, ranks.reduce_scatter(whole))
+
+
+def changed_too_early(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"The gradient of {name} was changed under no_sync, before the ranks would have averaged it, and from sharding "
+        "level 2 on no rank keeps its own. Change it in on_optimizer_begin, or train at level 0 or 1."
+    )

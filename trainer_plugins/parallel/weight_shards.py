@@ -1,75 +1,74 @@
 """Level 3: the ranks as a source of weights. Each keeps its share of every bucket."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 
 import paddle
 
-from trainer_plugins.compat import devices, tensors
+from trainer_plugins.compat import tensors
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.memory.columns import Blocks
 from trainer_plugins.memory.link import Link
-from trainer_plugins.parallel.gathering import to_host
-from trainer_plugins.parallel.schedule import Schedule
+from trainer_plugins.parallel.schedule import Request, Schedule
+from trainer_plugins.parallel.sharded_values import ShardedValues
 from trainer_plugins.planning.layout import Layout
-from trainer_plugins.weights.weights import Pending, WeightSource, check_place
+from trainer_plugins.weights.weights import Pending, WeightSource
 
 
-class _Arrived(Pending[Tensor]):
-    def __init__(self, values: Tensor) -> None:
-        self._values = values
+class _Gathering(Pending[Tensor]):
+    """The schedule starts it, which in a batch of requests is a moment after it has been asked for."""
+
+    def __init__(self, arrived: Callable[[Tensor], None]) -> None:
+        self._arrived = arrived
+
+    def start(self, whole: Tensor) -> None:
+        self._whole = whole
 
     def wait(self) -> Tensor:
-        return self._values
+        self._arrived(self._whole)
+        return self._whole
 
 
 class WeightShards(WeightSource):
-    """Making it takes the parameters' memory, a block at a time: the model may barely fit."""
-
-    def __init__(self, params: Sequence[Tensor], layout: Layout, link: Link, schedule: Schedule) -> None:
-        self._layout, self._link, self._ranks = layout, link, schedule.ranks
-        self._ask = [schedule.add(partial(self._serve, block.number)) for block in layout.blocks]
-        self._ask_to_host = schedule.add(self._serve_to_host)
-        self._answers: list[Tensor] = []
-        for param in params:
-            check_place(param, on_host=not link.remote)
-        self._shares: list[Tensor] = []
-        for block in layout.blocks:
-            self._shares.append(link.zeros(block.size // layout.ranks, tensors.dtype_name(params[0].dtype)))
-            for index in block.params:
-                self.write_back(index, tensors.contiguous(params[index]))
-                tensors.drop_memory(params[index])
-        self.column = Blocks(self._shares)
+    def __init__(self, names: Sequence[str], dtype: str, layout: Layout, link: Link, schedule: Schedule) -> None:
+        self._layout, self._link, self._schedule = layout, link, schedule
+        self.column = Blocks([link.zeros(length, dtype) for length in layout.lengths(whole=False)])
+        self.values = ShardedValues(self.column, layout, names, link, schedule)
+        self._gather_job = schedule.add(self._serve)
+        self._asked: dict[int, _Gathering] = {}
 
     def fetch(self, block: int) -> Pending[Tensor]:
-        self._ask[block]()
-        return _Arrived(self._answers.pop())
+        gathering = self._asked[block] = _Gathering(lambda whole: self._show_edits(block, whole))
+        self._schedule.ask(self._gather_job(block))
+        return gathering
 
     def fetch_together(self, block: int) -> Tensor:
+        whole = self._gather(block)
+        self._show_edits(block, whole)
+        return whole
+
+    def read(self, param: int, start: int, length: int) -> Tensor:
+        return self.values.read(param, start, length)
+
+    def write_back(self, param: int, values: Tensor) -> None:
+        self.values.edits[param] = self._link.host_copy(values)
+
+    def store(self, param: int, values: Tensor) -> None:
+        self.values.store(param, values)
+
+    def _serve(self, request: Request, block: int) -> None:
+        whole = self._gather(block)
+        if request.own:
+            self._asked.pop(block).start(whole)
+
+    def _gather(self, block: int) -> Tensor:
         whole = paddle.empty([self._layout.blocks[block].size], self.column.dtype)
         for bucket in self._layout.buckets_of[block]:
             target = tensors.view(whole, bucket.whole.start, bucket.whole.length)
-            self._ranks.all_gather(target, self.column.view(bucket.share))
+            self._schedule.ranks.all_gather(target, self.column.view(bucket.share))
         return whole
 
-    def fetch_to_host(self) -> list[Tensor]:
-        self._ask_to_host()
-        blocks, self._answers = self._answers, []
-        return blocks
-
-    def write_back(self, param: int, values: Tensor) -> None:
-        for span in self._layout.segments[param]:
-            share = tensors.view(self._shares[span.block], span.local, span.length)
-            self._link.copy(share, tensors.view(values, span.offset, span.length))
-
-    def _serve(self, block: int, asked: bool) -> None:
-        whole = self.fetch_together(block)
-        if asked:
-            self._answers.append(whole)
-
-    def _serve_to_host(self, asked: bool) -> None:
-        for block in self._layout.blocks:
-            whole = devices.host_zeros(block.size, self.column.dtype) if asked else None
-            to_host(self.column, self._layout.buckets_of[block.number], self._ranks, self._link, whole)
-            if whole is not None:
-                self._answers.append(whole)
+    def _show_edits(self, block: int, whole: Tensor) -> None:
+        for param in self._layout.blocks[block].params if self.values.edits else ():
+            if (edit := self.values.edits.get(param)) is not None:
+                place = self._layout.places[param]
+                self._link.copy(tensors.view(whole, place.start, place.length), edit)

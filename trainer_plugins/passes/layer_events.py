@@ -7,7 +7,7 @@ from typing import Protocol
 import paddle
 from paddle.nn import Layer
 
-from trainer_plugins.compat import layers
+from trainer_plugins.compat import layer_hooks, layers
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.patches import Patches
 
@@ -47,8 +47,8 @@ def listen(model: Layer, listener: PassListener, patches: Patches) -> None:
             listener.end_pass()
 
     for layer in layers.eager_layers(model):
-        patches.also(layer.register_forward_pre_hook(before).remove)
-        patches.also(layer.register_forward_post_hook(after).remove)
+        layer_hooks.before_forward(layer, before, patches)
+        layer_hooks.after_forward(layer, after, patches)
 
 
 class _Call:

@@ -141,6 +141,18 @@ class Layout:
         """The buckets that hold a parameter of the mask `params`. Every rank gets the same list."""
         return self.buckets if params.all() else [bucket for bucket in self.buckets if params[bucket.members].any()]
 
+    def owners(self, param: int, first: int, last: int) -> Iterator[tuple[int, Span]]:
+        """The ranks that own a parameter's elements from `first` to before `last`, each with a span of its shares."""
+        place = self.places[param]
+        for bucket in self.buckets_of[place.block]:
+            whole, length = bucket.whole, bucket.share.length
+            for rank in range(self.ranks):
+                origin = whole.start + rank * length
+                start, stop = max(place.start + first, origin), min(place.start + last, origin + length)
+                if start < stop:
+                    local = bucket.share.local + start - origin
+                    yield rank, Span(place.block, start, stop - start, local, param, start - place.start)
+
     def _bucket_size(self, block: Block) -> int:
         return self.capacity if self._split else block.size
 

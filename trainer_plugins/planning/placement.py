@@ -1,11 +1,11 @@
 """Where things are asked to live. Every flag is a way to write a placement."""
 
-import math
 from dataclasses import dataclass, replace
 from numbers import Real
 
 UPDATES = ("auto", "host", "device")
 DEFAULT_BUCKET_MB = 32.0
+_LARGEST_BUCKET_MB = 10**12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +19,8 @@ class Offload:
     def __post_init__(self) -> None:
         if self.update not in UPDATES:
             raise ValueError(f"Unknown --offload_update mode {self.update!r}. Use one of {', '.join(UPDATES)}.")
-        check_bucket(self.bucket_mb)
+        if self.bucket_mb is not None:
+            check_bucket(self.bucket_mb)
         if isinstance(self.ratio, bool) or not isinstance(self.ratio, Real) or not 0 <= float(self.ratio) <= 1:
             raise ValueError(f"--offload_ratio (ratio) is a share of the state, from 0 to 1, not {self.ratio!r}.")
         if self.directory == "":
@@ -81,10 +82,10 @@ class Placement:
 
 
 def check_bucket(size: object) -> None:
-    if size is not None and (isinstance(size, bool) or not isinstance(size, Real) or not 0 < float(size) < math.inf):
+    if isinstance(size, bool) or not isinstance(size, Real) or not 0 < float(size) <= _LARGEST_BUCKET_MB:
         raise ValueError(
             f"--optimizer_bucket_mb (bucket_mb) must be a positive number of megabytes, not {size!r}. "
-            f"The default is {DEFAULT_BUCKET_MB:g}."
+            f"The limit is {_LARGEST_BUCKET_MB:,}. The default is {DEFAULT_BUCKET_MB:g}."
         )
 
 

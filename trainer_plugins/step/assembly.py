@@ -1,8 +1,10 @@
 """Builds what a blueprint describes. This is the one place that chooses among the kinds of weights and gradients."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from trainer_plugins.compat import collectives, grads
+from trainer_plugins.compat import collectives, grads, tensors
+from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.gradients.flat_gradients import FlatGradients
 from trainer_plugins.gradients.gradients import Expected, Gradients
 from trainer_plugins.gradients.host_sums import HostSums
@@ -13,9 +15,11 @@ from trainer_plugins.memory.disk import DiskStore
 from trainer_plugins.memory.link import Link
 from trainer_plugins.memory.optimizer_state import State
 from trainer_plugins.memory.stores import MemoryStore, Store
-from trainer_plugins.parallel.exchange import Exchange, RankExchange
-from trainer_plugins.parallel.schedule import Schedule
+from trainer_plugins.parallel.exchange import Edited, Exchange, RankExchange
+from trainer_plugins.parallel.fingerprints import Copies
+from trainer_plugins.parallel.schedule import schedule_of
 from trainer_plugins.parallel.sharded_gradients import ShardedGradients
+from trainer_plugins.parallel.sharded_values import ShardedValues
 from trainer_plugins.parallel.weight_shards import WeightShards
 from trainer_plugins.parallel.whole_operator import WholeOperator
 from trainer_plugins.passes.residency import Residency
@@ -29,6 +33,7 @@ from trainer_plugins.updates.registry import rule_for
 from trainer_plugins.weights.fetched_weights import FetchedWeights
 from trainer_plugins.weights.flat_weights import FlatWeights
 from trainer_plugins.weights.separate_weights import SeparateWeights
+from trainer_plugins.weights.watched_weights import WatchedWeights
 from trainer_plugins.weights.weights import Weights
 
 
@@ -38,11 +43,14 @@ class Assembly:
     def __init__(self, blueprint: Blueprint, link: Link) -> None:
         self._blueprint, self._link = blueprint, link
         parallel, plan = blueprint.parallel, blueprint.plan
-        self._schedule = Schedule(parallel.ranks) if parallel else None
+        self._schedule = schedule_of(parallel.ranks) if parallel else None
         self._weights: dict[LanePlan, Weights] = {}
         self._fetched: list[FetchedWeights] = []
         self._gradients: list[Gradients] = []
+        self._watched: list[WatchedWeights] = []
         self.residency: Residency | None = None
+        self.edited_weights: list[Edited] = []
+        self.sharded_gradients: list[Edited] = []
         splits = {axis: collectives.along(mesh, axis) for axis, mesh in blueprint.splits.items()}
         try:
             for planned in (*plan.lanes, *plan.frozen):
@@ -59,11 +67,33 @@ class Assembly:
             if self._schedule
             else Exchange(splits)
         )
+        if self._schedule:
+            self._schedule.guard_collectives(on=True)
+
+    def state_shards(self) -> dict[tuple[Lane, str], ShardedValues]:
+        """By lane and slot."""
+        return {
+            (lane, name): ShardedValues(column, lane.layout, _keys(lane, name), self._link, self._schedule)
+            for lane in self.lanes
+            if self._schedule and lane.layout.ranks > 1
+            for name, column in lane.state.store.columns.items()
+        }
+
+    def copies(self, changed: set[int], read: Callable[[int], Tensor | None], names: Sequence[str]) -> Copies:
+        def on_host(index: int) -> Tensor | None:
+            return None if (found := read(index)) is None else self._link.to_host(tensors.contiguous(found))
+
+        assert self._schedule
+        return Copies(changed, on_host, names, self._schedule)
 
     def release(self) -> None:
         """Leaves a plain model behind. Gradients go first, which makes room for whole weights."""
         while self._gradients:
             self._gradients.pop().release()
+        while self._watched:
+            self._watched.pop().release()
+        if self._schedule and not self._blueprint.placement.level:  # sharded state outlasts training
+            self._schedule.guard_collectives(on=False)
         if self.residency:
             self.residency.release()
             self.residency = None
@@ -72,10 +102,17 @@ class Assembly:
 
     def _weights_of(self, plan: LanePlan) -> Weights:
         params, layout, link = self._blueprint.params_of(plan), plan.layout, self._link
+        names = [spec.name for spec in plan.specs]
         if self._schedule and plan.traits.level == 3:
-            self._fetched.append(FetchedWeights(params, layout, WeightShards(params, layout, link, self._schedule)))
+            shards = WeightShards(names, plan.traits.dtype, layout, link, self._schedule)
+            self.edited_weights.append(shards.values)
+            self._fetched.append(FetchedWeights(params, layout, shards, link))
             return self._fetched[-1]
-        return FlatWeights(params, layout, link) if plan.flat else SeparateWeights(params, link)
+        weights = FlatWeights(params, layout, link) if plan.flat else SeparateWeights(params, link)
+        if layout.ranks > 1:
+            self._watched.append(WatchedWeights(params))
+            self.edited_weights.append(self.copies(self._watched[-1].changed, params.__getitem__, names))
+        return weights
 
     def _lane(self, plan: LanePlan) -> Lane:
         blueprint, traits = self._blueprint, plan.traits
@@ -108,16 +145,20 @@ class Assembly:
             axis=parallel.axis if parallel else None,
         )
         wrapped = takes and parallel is not None and parallel.wrapped
-        if self._schedule and traits.level >= 2:
+        if parallel and self._schedule and traits.level >= 2:
             done = self.residency.gradients_done if self.residency and traits.level == 3 else None
             sums = self._sums_of(plan, whole=False)
-            return ShardedGradients(expected, layout, sums, link, self._schedule, wrapped=wrapped, on_complete=done)
+            gradients = ShardedGradients(
+                expected, layout, sums, link, self._schedule, parallel.syncing, wrapped=wrapped, on_complete=done
+            )
+            self.sharded_gradients.append(gradients)
+            return gradients
         if not (plan.flat or traits.host_sum):
             return SeparateGradients(expected, link)
         # The backward pass cannot add into a flat view a gradient that is distributed, or that `master_grad` widens
         # afterwards. Flat views meet those with a new layout, which would lose what other lanes have taken by then.
         if takes or blueprint.distributed or expected.form != grads.expected_dtype(expected.params[0]):
-            return TakenGradients(expected, layout, self._sums_of(plan, whole=True), wrapped=wrapped)
+            return TakenGradients(expected, layout, self._sums_of(plan, whole=True), link, wrapped=wrapped)
         return FlatGradients(expected, layout, link)
 
     def _sums_of(self, plan: LanePlan, *, whole: bool) -> Sums:
@@ -131,3 +172,7 @@ class Assembly:
         if self._schedule and plan.layout.ranks > 1 and not lane.rule.elementwise:
             return DeviceUpdate(lane, self._link, partial(WholeOperator, self._schedule.ranks, self._link))
         return DeviceUpdate(lane, self._link, Operator)
+
+
+def _keys(lane: Lane, name: str) -> list[str]:
+    return [slot.key for slots in lane.state.slots for slot in slots if slot.name == name]

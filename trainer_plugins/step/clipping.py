@@ -23,6 +23,7 @@ class Clipper:
     def __init__(self, blueprint: Blueprint, lanes: Sequence[Lane], exchange: Exchange, link: Link) -> None:
         self._blueprint, self._lanes, self._exchange, self._link = blueprint, lanes, exchange, link
         self._custom = CustomClip(lanes, blueprint.parallel.ranks if blueprint.parallel else None, link)
+        self.global_norm: float | None = None  # of the latest step, before clipping
         sizes = [len(lane.settings.params) for lane in lanes]
         *firsts, self._searched_sum = accumulate(sizes, initial=len(blueprint.groups))
         self._own_sums = [first + np.arange(size) for first, size in zip(firsts, sizes, strict=True)]
@@ -37,8 +38,11 @@ class Clipper:
         for number in np.flatnonzero(kinds == clips.CUSTOM):  # only now, since it may hide an overflow
             self._custom(chosen[number], int(number), self._blueprint.groups[number], present)
         if totals.overflow:
+            self.global_norm = None
             return None
         lengths = np.sqrt(dtypes.rounded(totals.squares, "float32"))  # the stock norm is fp32, and overflows with it
+        groups = np.flatnonzero(kinds == clips.GLOBAL_NORM)
+        self.global_norm = float(np.linalg.norm(lengths[groups])) if len(groups) else None
         scales = []
         for lane, kind, into in zip(self._lanes, applied, sums, strict=True):
             lane_high, lane_low = high[lane.settings.group_of], low[lane.settings.group_of]
@@ -61,8 +65,7 @@ class Clipper:
         flag = optimizers.take_overflow(optimizer)
         totals = norms.measure(own, self._searched_sum + 1, flag, self._link)
         if flag is not None or any(into.max() != NO_SUM for into in sums):
-            joined = self._exchange.total(np.append(totals.squares, totals.overflow))
-            totals = Totals(joined[:-1], bool(joined[-1]))
+            totals = Totals(*self._exchange.total(*totals))
         if flag is not None:
             optimizers.report_overflow(optimizer, totals.overflow)
         return totals

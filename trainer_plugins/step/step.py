@@ -1,49 +1,65 @@
 """The step itself: collect, reduce, clip, update, publish."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from trainer_plugins.compat import meshes, optimizers, scalers
+from trainer_plugins import dtypes
+from trainer_plugins.compat import grads, meshes, optimizers, scalers
 from trainer_plugins.compat.slots import Slot, StateTables
 from trainer_plugins.compat.tensors import Tensor, local
 from trainer_plugins.memory.link import Link
+from trainer_plugins.parallel.exchange import Edited
+from trainer_plugins.parallel.fingerprints import changed_on_some_ranks
+from trainer_plugins.parallel.schedule import Request
 from trainer_plugins.step import norms, saved_state
 from trainer_plugins.step.assembly import Assembly
 from trainer_plugins.step.blueprint import Blueprint
 from trainer_plugins.step.clipping import Clipper
+from trainer_plugins.step.gradient_access import GradientAccess
+from trainer_plugins.step.state_access import StateAccess
 from trainer_plugins.updates.lane import Lane
 
 
 class Step:
     """Carries out a blueprint. Building it moves whatever state the optimizer has into the lanes."""
 
-    def __init__(self, blueprint: Blueprint, link: Link, *, trusts_state: bool) -> None:
-        """With `trusts_state`, loaded state is known to come with weights that fit the model."""
+    def __init__(self, blueprint: Blueprint, link: Link, on_touch: Callable[[], None], *, trusts_state: bool) -> None:
+        """
+        Args:
+            on_touch: Called before other code is shown a gradient.
+            trusts_state: Whether loaded state is known to come with weights that fit the model.
+        """
         self.blueprint, self.link, self._trusts_state = blueprint, link, trusts_state
         self._tables = StateTables(blueprint.optimizer)
         self._tables.move(link.to_host, blueprint.keys)  # frees the device before anything is allocated on it
-        self.assembly = Assembly(blueprint, link)
-        self.lanes, self.exchange = self.assembly.lanes, self.assembly.exchange
-        self._clipper = Clipper(blueprint, self.lanes, self.exchange, link)
-        self._reduced: list[np.ndarray] | None = None
-        self._showing = False
+        self.assembly = assembly = Assembly(blueprint, link)
+        self.lanes, self.exchange, self.residency = assembly.lanes, assembly.exchange, assembly.residency
+        self.clipper = Clipper(blueprint, self.lanes, self.exchange, link)
+        self.gradients = GradientAccess(blueprint, self.lanes, self.exchange, assembly.sharded_gradients, on_touch)
+        shards = assembly.state_shards()
+        self.state = StateAccess(self._tables, shards, link)
+        copies = [self._gradient_copies(lane) for lane in self.lanes if lane.traits.level == 1]
+        self._edited = [*assembly.edited_weights, *assembly.sharded_gradients, *copies, *shards.values()]
+        self._load_job = self.exchange.job(self._check_all_load)
         self.load_state()
 
-    def __call__(self) -> None:
+    def __call__(self, chosen: Collection[int] | None = None) -> None:
+        """Updates the parameters whose `id` is `chosen`, or else all that have a gradient."""
         try:
             with self.link.meter.stepping():
-                self._run()
+                self._run(chosen)
         finally:
-            self._reduced = None
             self.link.drain()
             for lane in self.lanes:
                 lane.gradients.end_step()
 
-    def _run(self) -> None:
+    def _run(self, chosen: Collection[int] | None) -> None:
         present = self._gradients()
-        scales = self._clipper.scales_for(present)
+        if chosen is not None:
+            masks = [np.array([id(param) in chosen for param in lane.settings.params]) for lane in self.lanes]
+            present = [active & mask for active, mask in zip(present, self.exchange.anywhere(masks), strict=True)]
+        scales = self.clipper.scales_for(present)
         self._create_state(present)  # as stock does: after the clip, and even on an overflow
         if scales is None:  # overflow: the scaler backs off and no state moves
             return
@@ -53,6 +69,9 @@ class Step:
                 update.apply(active, scale, ready)
                 lane.advance_powers(active)
         self.exchange.publish(present)
+        self.state.refresh()
+        if self.residency:
+            self.residency.end_step()
 
     def unscale(self, scale: Tensor, *, only_taken: bool = False) -> list[Tensor]:
         """The scaler's part of the step. Returns overflow flags, which are still on the device."""
@@ -61,7 +80,9 @@ class Step:
             # The stock scaler does not see `main_grad`, so under `amp_master_grad` the clip alone shrinks it.
             if lane.traits.main_grad or (only_taken and not lane.gradients.taken):
                 continue
-            if lane.gradients.column.on_host:  # the norm's pass finds an overflow, and the update's pass unscales
+            column = lane.gradients.column
+            if column.on_host and (lane.gradients.taken or column.dtype in dtypes.HALF):
+                # The norm's pass finds an overflow, and the update's pass unscales.
                 lane.gradients.scale.unscale(float(scale))
                 continue
             # Some devices' kernels take a byte of scratch for each element of an operand, so those are kept short.
@@ -69,25 +90,28 @@ class Step:
                 flags.append(scalers.unscale([gradient for _, gradient in found], scale))
         return flags
 
-    def divide_taken(self, divisor: int) -> None:
-        """The trainer has divided the gradients that it can see."""
-        for lane in self.lanes:
-            if lane.gradients.taken:
-                lane.gradients.scale.divide(divisor)
-
     def clear_gradients(self, *, set_to_zero: bool) -> None:
-        self._reduced = None
-        for lane in self.lanes:
-            lane.gradients.clear(set_to_zero=set_to_zero)
+        self.gradients.clear_all(self.lanes, set_to_zero=set_to_zero)
 
-    def release(self) -> None:
-        """Leaves a plain model behind. The state stays where it is."""
+    def release(self) -> set[str]:
+        """Leaves a plain model behind, and the state where it is. Returns the parameters that lose a gradient."""
+        self._take_changes()
+        held = {param.name for lane in self.lanes for param in lane.gradients.held_parameters()}
+        self.gradients.release()
         self.assembly.release()
+        self.residency = None
+        return held
+
+    def before_loading_state(self) -> None:
+        if self.exchange.sharded:
+            self._load_job.before_change()
 
     def load_state(self) -> None:
         """Replaces the lanes' state by what the optimizer's tables hold, and leaves views of it in the tables."""
         self._resumed = self._tables.loaded and not self._trusts_state
+        self.state.forget()
         saved = self._tables.remove(self.blueprint.keys)
+        self._tables.watch()
         for lane in self.lanes:
             lane.state.exists[:] = False
             for param, slots in enumerate(lane.state.slots):
@@ -95,39 +119,44 @@ class Step:
                     tensor = lane.settings.params[param]
                     self._create(lane, param, {s.key: _own(tensor, s, saved.pop(s.key)) for s in found})
 
-    def gather_state(self) -> set[str]:
-        """Enters the whole of any sharded state in the optimizer's tables, in host memory, and returns its keys."""
-        if self._showing:
-            return set()
-        state = self.exchange.whole_state()
-        for param, views in state:
-            self._tables.enter(param, views)
-        return {slot.key for _, views in state for slot, _ in views}
+    def give_up_state(self) -> None:
+        """Leaves the whole state in the optimizer's tables, as plain tensors."""
+        self.state.take_changes()
+        self.state.show_all()
+        self.state.forget()
+        self.exchange.meet()
 
-    @contextmanager
-    def showing_state(self) -> Iterator[None]:
-        """For a while, the optimizer's tables are those of a stock optimizer."""
-        keys, before = self.gather_state(), self._showing
-        self._showing = True
-        try:
-            yield
-        finally:
-            self._showing = before
-            self._tables.remove(keys)
+    def _check_all_load(self, request: Request) -> None:
+        if request.askers < self.exchange.count:
+            raise changed_on_some_ranks("the optimizer's state")
+
+    def _gradient_copies(self, lane: Lane) -> Edited:
+        def read(index: int) -> Tensor | None:
+            if lane.gradients.taken:
+                return lane.gradients.column.view(lane.layout.places[index])
+            return grads.of(lane.settings.params[index])
+
+        names = [f"the gradient of {param.name}" for param in lane.settings.params]
+        return self.assembly.copies(self.gradients.touched[lane], read, names)
+
+    def _take_changes(self) -> None:
+        """Ends the passes, and keeps what other code has done to weights, gradients and state."""
+        self.state.take_changes()
+        self.gradients.begin_step()
+        if self.residency:
+            self.residency.begin_step()
+        for lane in self.lanes:
+            lane.gradients.flush()
+        self.exchange.meet(self._edited)
 
     def _gradients(self) -> list[np.ndarray]:
         """Which parameters have a gradient. The scaler may have asked already, and they are reduced only once."""
-        if self._reduced is not None:
-            return self._reduced
-        for lane in self.lanes:
-            lane.gradients.flush()
-        self.exchange.meet()
-        if self.assembly.residency:
-            self.assembly.residency.end_step()
+        self._take_changes()
         for lane in self.lanes:
             lane.weights.check()
-        present = self.exchange.reduce([lane.gradients.collect() for lane in self.lanes])
-        self._reduced = present if self.blueprint.parallel else None
+        present = self.exchange.anywhere([lane.gradients.collect() for lane in self.lanes])
+        self.exchange.reduce(present)
+        self.gradients.reduced()
         return present
 
     def _create_state(self, present: Sequence[np.ndarray]) -> None:
@@ -146,7 +175,7 @@ class Step:
 
     def _create(self, lane: Lane, param: int, saved: dict[str, Tensor | np.ndarray]) -> None:
         lane.state.create(param, lane.weights.column, saved)
-        self._tables.enter(lane.settings.params[param], lane.state.views(param))
+        self.state.enter(lane, param)
 
 
 def _own(param: Tensor, slot: Slot, saved: Tensor | np.ndarray) -> Tensor | np.ndarray:

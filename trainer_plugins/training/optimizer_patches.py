@@ -1,10 +1,11 @@
 """The methods of the optimizer, its wrappers, the model and the scaler that the step replaces."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Protocol, TypeVar
 
-from trainer_plugins.compat import callers, grads, optimizers, scalers, slots
+from trainer_plugins.compat import callers, grads, interception, optimizers, scalers, slots
 from trainer_plugins.compat.optimizers import AnyOptimizer, Optimizer
 from trainer_plugins.compat.scalers import Scaler
 from trainer_plugins.compat.slots import StateDict
@@ -14,7 +15,7 @@ from trainer_plugins.parallel.data_parallel import Parallel
 from trainer_plugins.parallel.mesh_step import mesh_step
 from trainer_plugins.patches import Patches
 from trainer_plugins.planning.placement import Placement
-from trainer_plugins.step import saved_state
+from trainer_plugins.step import saved_state, substitution
 from trainer_plugins.step.blueprint import Blueprint
 from trainer_plugins.step.step import Step
 from trainer_plugins.training import refusals
@@ -31,6 +32,7 @@ class Steps(Protocol):
     placement: Placement
     parallel: Parallel | None
     step: Step | None
+    streams_state: bool
 
     def with_step(self, action: Callable[[Step], T]) -> T: ...
 
@@ -50,7 +52,10 @@ class OptimizerPatches:
         self._run, self._optimizer = run, run.optimizer
         self._patches = Patches()
         self._groups_to_skip = 0
-        self._unscaled = False
+        self._unscaled = self._knows_scalers = False
+        self._has_stock_backward = optimizers.has_stock_backward(self._optimizer)
+        self._lists_truly = False  # whether the next list of gradients is complete, and has to be followed
+        self._chosen: set[int] | None = None  # the parameters that `minimize` was given, by `id`
         self._averaged: list[Tensor] = []  # the parameters that had a gradient on any rank of a mesh
 
     def install(self) -> None:
@@ -60,6 +65,7 @@ class OptimizerPatches:
         if optimizers.has_stock_step(optimizer):
             wrap(optimizer, "step", lambda _: self._run.with_step(self._step))
         wrap(optimizer, optimizers.APPLY, self._apply)
+        wrap(optimizer, "backward", self._backward)
         for link in optimizers.chain(self._run.outer):
             if hasattr(type(link), "clear_grad"):
                 wrap(link, "clear_grad", self._clear_grad)
@@ -76,45 +82,82 @@ class OptimizerPatches:
     def undo(self) -> None:
         self._patches.undo()
 
-    def unscale(self, scaler: Scaler, original: Callable[..., None], optimizer: AnyOptimizer) -> None:
-        if optimizers.innermost(optimizer) is not self._optimizer or not scalers.is_due(scaler, optimizer):
+    def use_scaler(self, scaler: Scaler, patches: Patches) -> None:
+        if scalers.is_plain(scaler):
+            for name in scalers.unscaling_methods(scaler):
+                patches.wrap(scaler, name, partial(self._unscale, scaler))
+
+    def find_scalers(self, patches: Patches) -> None:
+        """Code is about to see a gradient in a plain loop, whose scaler may believe that it has unscaled them all."""
+        if self._knows_scalers:
+            return
+        self._knows_scalers = True
+        for scaler in scalers.all_enabled():
+            if scalers.has_unscaled(scaler, self._run.outer):
+                flags = self._run.with_step(partial(Step.unscale, scale=scalers.scale_of(scaler), only_taken=True))
+                scalers.record_unscaled(scaler, self._run.outer, [scalers.overflow_of(scaler), *flags])
+                self._unscaled = True
+            self.use_scaler(scaler, patches)
+
+    def _unscale(self, scaler: Scaler, original: Callable[..., None], optimizer: AnyOptimizer) -> None:
+        if not scalers.is_due(scaler, optimizer):
+            return original(optimizer)
+        if optimizers.innermost(optimizer) is not self._optimizer:
+            _shown = [grads.as_users_get_it(param) for param in optimizers.parameters(optimizer)]
             return original(optimizer)
         flags = self._run.with_step(lambda step: step.unscale(scalers.scale_of(scaler)))
         scalers.record_unscaled(scaler, optimizer, flags)
         self._unscaled = True
 
-    def clear_model_gradients(self, original: Callable[..., None], set_to_zero: bool = True) -> None:
-        original(set_to_zero)
-        for taken in self._taken():
-            taken.clear(set_to_zero=set_to_zero)
-
     def _taken(self) -> list[Gradients]:
         step = self._run.active_step()
         return [lane.gradients for lane in step.lanes if lane.gradients.taken] if step else []
 
-    def _step(self, step: Step) -> None:
+    def _step(self, step: Step, chosen: Collection[int] | None = None) -> None:
         blueprint, self._averaged = step.blueprint, []
         if blueprint.on_mesh and blueprint.parallel:
             limit = blueprint.placement.bucket_bytes
-            self._averaged = mesh_step(self._optimizer, blueprint.groups, blueprint.parallel, limit)
+            self._averaged = mesh_step(self._optimizer, blueprint.groups, blueprint.parallel, limit, chosen)
             return
         unscaled, self._unscaled = self._unscaled, False
         # In a plain loop nobody has told us of the scaler, and it cannot have seen the gradients that we took.
         has_scaler = optimizers.take_overflow(self._optimizer) is not None
         if has_scaler and not unscaled and self._taken() and (scaler := scalers.calling()):
             scalers.add_overflow(self._optimizer, step.unscale(scalers.scale_of(scaler), only_taken=True))
-        step()
+        step(chosen)
+
+    def _backward(
+        self,
+        original: Callable[..., Pairs],
+        loss: object,
+        startup_program: object = None,
+        parameters: list[Tensor] | None = None,
+        *args: object,
+        **kwargs: object,
+    ) -> Pairs:
+        """It lists the gradients. The stock `minimize` only hands that list on, and so needs none of them shown."""
+        self._lists_truly = not (_called_by_framework() and self._has_stock_backward)
+        self._chosen = None if self._lists_truly or not parameters else set(map(id, parameters))
+        listed = (parameters or optimizers.parameters(self._optimizer)) if self._lists_truly else []
+        _shown = [grads.as_users_get_it(param) for param in listed]
+        return original(loss, startup_program, parameters, *args, **kwargs)
 
     def _apply(
         self, _: object, loss: object, startup_program: object, params_grads: Pairs | dict, param_group_idx: int = 0
     ) -> None:
-        """A stock `step` calls this once for each group. The first call updates them all."""
-        if self._groups_to_skip:
+        """A stock `step` calls this once for each group, and the first call updates them all."""
+        chosen, lists_truly = self._chosen, self._lists_truly
+        self._chosen, self._lists_truly = None, False
+        if lists_truly or not _called_by_framework():
+            pairs = params_grads["params"] if isinstance(params_grads, dict) else params_grads
+            with substitution.gradients_from(self._run.with_step(lambda step: step), pairs) as listed:
+                self._run.with_step(partial(self._step, chosen=listed))
+        elif self._groups_to_skip:
             self._groups_to_skip -= 1
-            return
-        self._run.with_step(self._step)
-        if isinstance(params_grads, dict):
-            self._groups_to_skip = len(optimizers.group_sizes(self._optimizer)) - 1
+        else:
+            self._run.with_step(partial(self._step, chosen=chosen))
+            if isinstance(params_grads, dict):
+                self._groups_to_skip = len(optimizers.group_sizes(self._optimizer)) - 1
 
     def _look_ahead(
         self,
@@ -149,15 +192,22 @@ class OptimizerPatches:
                 grads.clear(param, set_to_zero=set_to_zero)
 
     def _state_dict(self, original: Callable[[], StateDict]) -> StateDict:
-        if self._run.step is None:
-            return original()
-        with self._run.step.showing_state():
-            return slots.detached_from_tables(original())
+        if self._run.step and not self._run.streams_state:
+            self._run.step.state.show_all()
+        return original()
 
     def _set_state_dict(self, original: Callable[..., None], state_dict: StateDict) -> None:
-        blueprint = self._run.current_blueprint()
+        blueprint, step = self._run.current_blueprint(), self._run.step
         if blueprint.on_mesh:
             return original(state_dict)
-        saved_state.check(blueprint, slots.entries(state_dict), resuming=True)
+        given = slots.entries(state_dict)
+        saved_state.check(blueprint, given, resuming=True)
+        with interception.held(value for value in given.values() if isinstance(value, Tensor)):
+            if step:
+                step.before_loading_state()
         slots.StateTables(self._optimizer).load(original, state_dict)
         self._run.state_loaded()
+
+
+def _called_by_framework() -> bool:
+    return callers.in_framework(callers.outside(sys._getframe()))

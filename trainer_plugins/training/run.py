@@ -3,16 +3,15 @@
 import gc
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import TypeVar
 
 import numpy as np
 import paddle
 from paddle.nn import Layer
 
-from trainer_plugins.compat import devices, layers, optimizers, scalers, slots
+from trainer_plugins.compat import devices, layers, optimizers, slots
 from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.optimizers import AnyOptimizer, Optimizer
 from trainer_plugins.compat.scalers import Scaler
@@ -90,7 +89,7 @@ class Run:
         self._patches = OptimizerPatches(self)
         self._forms: dict[str, str] = {}
         self._idle: set[str] = set()  # parameters that in stock training would now have a gradient of zeros
-        self._trusts_state = self._announced = False
+        self._trusts_state = self._announced = self.streams_state = False
 
     @_without_collections()
     def configure(self, outer: AnyOptimizer, placement: Placement, parallel: Parallel | None) -> None:
@@ -114,11 +113,10 @@ class Run:
 
     def use_model(self, model: Layer) -> None:
         self._forms |= {param.name: SPARSE for param in layers.sparse_parameters(model)}
-        self.until_the_end.wrap(model, "clear_gradients", self._patches.clear_model_gradients)
 
     def use_scaler(self, scaler: Scaler) -> None:
-        if self.placement.owns_gradients and scalers.is_plain(scaler) and not self.prepare().blueprint.on_mesh:
-            self.until_the_end.wrap(scaler, scalers.UNSCALE, partial(self._patches.unscale, scaler))
+        if self.placement.owns_gradients and not self.prepare().blueprint.on_mesh:
+            self._patches.use_scaler(scaler, self.until_the_end)
 
     def prepare(self) -> Step:
         """The step for the current placement, built if need be."""
@@ -164,23 +162,25 @@ class Run:
         self._idle = set()
 
     @contextmanager
-    def saving(self, *, writes: bool, state: bool) -> Iterator[None]:
-        """All ranks enter it. On those that write, the weights, and the `state` if wanted, are whole inside."""
-        with ExitStack() as stack:
-            if self.step and self.step.exchange.sharded:
-                if writes and (residency := self.step.assembly.residency):
-                    stack.enter_context(residency.on_host())
-                if writes and state:
-                    stack.enter_context(self.step.showing_state())
-                self.step.exchange.meet()
-            yield
+    def saving(self, *, streams_state: bool) -> Iterator[None]:
+        """Inside, state dicts hold tensors that are read from the ranks' shards only as they are written."""
+        residency = self.step and self.step.residency
+        before, self.streams_state = self.streams_state, streams_state
+        try:
+            with residency.saving() if residency else nullcontext():
+                yield
+        finally:
+            self.streams_state = before
 
     def release_model(self) -> None:
         """Makes the model a plain model, until the next step."""
         if (step := self.active_step()) and step.blueprint.placement.owns_gradients:
-            self._idle = {param.name for lane in step.lanes for param in lane.gradients.held_parameters()}
             self.phase = Phase.RESTING
-            step.release()
+            self._idle = step.release()
+
+    def inherit_from(self, earlier: "Run") -> None:
+        """The run of the optimizer that this one replaces."""
+        self._idle = earlier._idle
 
     def finish(self) -> None:
         """Training has ended."""
@@ -204,7 +204,13 @@ class Run:
             self.phase = Phase.OUTDATED
         self.placement, self.parallel = placement, parallel
 
+    def _on_touch(self) -> None:
+        if self.loop is None:
+            self._patches.find_scalers(self.until_the_end)
+
     def _forget_step(self) -> None:
+        if self.step:
+            self.step.state.forget()
         self.step, self.phase = None, Phase.UNBUILT
 
     @_without_collections()
@@ -216,10 +222,13 @@ class Run:
             blueprint = self._final_blueprint()
         self.release_model()
         if self.step:
-            self.step.gather_state()
+            self.step.give_up_state()
         self._forget_step()
         self.link.limit = self.placement.bucket_bytes
-        self.step, self.phase = Step(blueprint, self.link, trusts_state=self._trusts_state), Phase.TRAINING
+        self.step, self.phase = (
+            Step(blueprint, self.link, self._on_touch, trusts_state=self._trusts_state),
+            Phase.TRAINING,
+        )
         for lane in self.step.lanes if self._idle else ():
             lane.gradients.include(np.array([param.name in self._idle for param in lane.settings.params]))
         self._idle = set()

@@ -1,11 +1,12 @@
-"""Saving while our step runs: shards are gathered first, and a checkpoint appears whole or not at all."""
+"""Saving while our step runs: in little memory, and so that a checkpoint appears whole or not at all."""
 
+import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trainer_plugins.compat import collectives, saves
+from trainer_plugins.compat import collectives, saves, streaming, trainers
 from trainer_plugins.compat.trainer_types import AnyTrainer
 from trainer_plugins.training.run import Run
 
@@ -16,58 +17,53 @@ class Saver:
     """Any callback may ask for a save, after ours have seen the event. So this wraps the trainer's own methods."""
 
     def __init__(self, trainer: AnyTrainer, run: Run) -> None:
-        self._trainer, self._run, self._inside = trainer, run, False
-        run.until_the_end.wrap(trainer, saves.SAVE_CHECKPOINT, self._save_checkpoint)
+        self._trainer, self._run = trainer, run
         run.until_the_end.wrap(trainer, "save_model", self._save_model)
+        saves.around_stock_save(trainer, trainers.stock_class(trainer), self._save_checkpoint, run.until_the_end)
 
     def _save_model(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._inside:
-            return original(*args, **kwargs)
-        with self._run.saving(writes=saves.writes(self._trainer.args), state=False):
+        with self._run.saving(streams_state=False), streaming.writing(self._trainer):
             return original(*args, **kwargs)
 
-    def _save_checkpoint(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        flags, self._inside = self._trainer.args, True
-        try:
-            with self._run.saving(
-                writes=saves.writes(flags), state=not getattr(flags, "ignore_save_lr_and_optim", False)
-            ):
-                if saves.is_in_background(flags):  # its files are still being written when the method returns
-                    original(*args, **kwargs)
-                else:
-                    self._save_then_rename(lambda: original(*args, **kwargs))
-        finally:
-            self._inside = False
+    def _save_checkpoint(self, save: Callable[[str], None]) -> None:
+        trainer = self._trainer
+        with self._run.saving(streams_state=streaming.is_possible(trainer)), streaming.writing(trainer):
+            if saves.is_in_background(trainer.args):  # its files are still being written when the method returns
+                save("")
+            else:
+                self._save_then_rename(save)
 
-    def _save_then_rename(self, save: Callable[[], None]) -> None:
+    def _save_then_rename(self, save: Callable[[str], None]) -> None:
         """The stock trainer would resume from half a checkpoint, and count it when it deletes old ones."""
-        trainer, flags = self._trainer, self._trainer.args
-        folder, best = flags.output_dir, trainer.state.best_model_checkpoint
-        best_metric, unfinished = trainer.state.best_metric, Path(folder, _UNFINISHED)
-        self._on_each_machine(lambda: shutil.rmtree(unfinished, ignore_errors=True))  # of a run that was killed
-        flags.output_dir = str(unfinished)
+        trainer, state = self._trainer, self._trainer.state
+        best, best_metric = state.best_model_checkpoint, state.best_metric
+        self._on_each_machine(self._discard)  # what a run that was killed has left
         try:
             with saves.without_rotation(trainer):
-                save()
+                save(_UNFINISHED)
         except BaseException:
-            trainer.state.best_model_checkpoint, trainer.state.best_metric = best, best_metric
-            shutil.rmtree(unfinished, ignore_errors=True)
+            state.best_model_checkpoint, state.best_metric = best, best_metric
+            self._discard()
             raise
-        finally:
-            flags.output_dir = folder
-        if trainer.state.best_model_checkpoint != best:
-            trainer.state.best_model_checkpoint = str(Path(folder, Path(trainer.state.best_model_checkpoint).name))
-        self._on_each_machine(lambda: self._rename(unfinished))
+        if state.best_model_checkpoint != best:
+            state.best_model_checkpoint = os.path.join(trainer.args.output_dir, Path(state.best_model_checkpoint).name)
+        self._on_each_machine(self._publish)
         self._on_each_machine(lambda: saves.rotate(trainer))
 
-    def _rename(self, unfinished: Path) -> None:
-        for saved in list(unfinished.glob("*")):
-            saves.rewrite_paths(self._trainer, saved)
-            final = unfinished.parent / saved.name
-            if final.exists():  # of an earlier run
-                final.rename(unfinished / "replaced")
-            saved.rename(final)
-        shutil.rmtree(unfinished, ignore_errors=True)
+    def _discard(self) -> None:
+        for folder in saves.folders(self._trainer.args):
+            shutil.rmtree(folder / _UNFINISHED, ignore_errors=True)
+
+    def _publish(self) -> None:
+        for folder in saves.folders(self._trainer.args):
+            for saved in list((folder / _UNFINISHED).glob("*")):
+                final = folder / saved.name
+                if saved.name.endswith(f"checkpoint-{self._trainer.state.global_step}"):
+                    saves.rewrite_state(self._trainer, saved)
+                    _replace(final, saved)
+                else:  # a subclass has written it beside the checkpoint
+                    _merge(saved, final)
+        self._discard()
 
     def _on_each_machine(self, action: Callable[[], None]) -> None:
         """First on rank 0, which on a shared file system leaves the other machines nothing to do."""
@@ -77,3 +73,24 @@ class Saver:
                 collectives.world().numbers(0)  # a barrier
             if acts:
                 action()
+
+
+def _replace(final: Path, saved: Path) -> None:
+    """Files that `final` already has stay, unless the checkpoint has one of their name."""
+    if final.exists():
+
+        def superseded(folder: str, names: list[str]) -> list[str]:
+            return [name for name in names if (saved / Path(folder).relative_to(final) / name).is_file()]
+
+        shutil.copytree(final, saved, symlinks=True, ignore=superseded, dirs_exist_ok=True)
+        os.utime(saved)  # old checkpoints are deleted by their times
+        final.rename(saved.with_name("replaced"))
+    saved.rename(final)
+
+
+def _merge(source: Path, target: Path) -> None:
+    if source.is_dir() and target.is_dir():
+        for entry in list(source.iterdir()):
+            _merge(entry, target / entry.name)
+    else:
+        source.replace(target)

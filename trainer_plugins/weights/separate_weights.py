@@ -6,7 +6,7 @@ from trainer_plugins.compat import tensors
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.memory.columns import Column, Separate
 from trainer_plugins.memory.link import Link
-from trainer_plugins.weights.weights import Weights, check_place
+from trainer_plugins.weights.weights import Weights, check_form, check_place
 
 
 class SeparateWeights(Weights):
@@ -14,7 +14,7 @@ class SeparateWeights(Weights):
 
     def __init__(self, params: Sequence[Tensor], link: Link) -> None:
         self.params, self._link = params, link
-        self._forms = [_form(param) for param in params]
+        self._forms = [tensors.form(param) for param in params]
         self._column: Column = Separate(params, tensors.dtype_name(params[0].dtype), on_host=not link.remote)
         for param in params:
             check_place(param, on_host=not link.remote)
@@ -30,24 +30,13 @@ class SeparateWeights(Weights):
         if addresses != self._addresses:
             for index, param in enumerate(self.params):
                 if addresses[index] != self._addresses[index]:
-                    self._check_form(index, param)
+                    check_form(param, self._forms[index])
+                    check_place(param, on_host=not self._link.remote)
                     self._adopt(index, param)
             self._remember()
-
-    def _check_form(self, index: int, param: Tensor) -> None:
-        if _form(param) != self._forms[index]:
-            raise RuntimeError(
-                f"Parameter {param.name} changed from {self._forms[index]} to {_form(param)} during training, so its "
-                "optimizer state no longer fits it. Change it before the optimizer is created."
-            )
-        check_place(param, on_host=not self._link.remote)
 
     def _adopt(self, index: int, param: Tensor) -> None:
         tensors.make_contiguous([param])
 
     def _remember(self) -> None:
         self._addresses = list(map(Tensor.data_ptr, self.params))
-
-
-def _form(param: Tensor) -> str:
-    return f"{tensors.dtype_name(param.dtype)}{list(param.shape)}"

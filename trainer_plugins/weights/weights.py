@@ -21,6 +21,7 @@ class Weights(Protocol):
 
     def check(self) -> None:
         """Takes over what other code has put in a parameter. Kernels use raw addresses, so this precedes each step."""
+        return
 
     def whole(self, block: int) -> AbstractContextManager[None]:
         """Inside, the block's parameters are ordinary tensors, and changes to them are kept. All ranks enter it."""
@@ -47,10 +48,14 @@ class WeightSource(Protocol):
     def fetch_together(self, block: int) -> Tensor:
         """The same at once, where all ranks are known to want it."""
 
-    def fetch_to_host(self) -> list[Tensor]:
-        """Every block, whole, in host memory."""
+    def read(self, param: int, start: int, length: int) -> Tensor:
+        """Elements of a parameter, in host memory."""
 
-    def write_back(self, param: int, values: Tensor) -> None: ...
+    def write_back(self, param: int, values: Tensor) -> None:
+        """Keeps what other code has made of a parameter."""
+
+    def store(self, param: int, values: Tensor) -> None:
+        """The same at once, where all ranks are known to have these values."""
 
 
 def check_place(param: Tensor, *, on_host: bool) -> None:
@@ -58,4 +63,12 @@ def check_place(param: Tensor, *, on_host: bool) -> None:
         raise RuntimeError(
             f"Parameter {param.name} is on {param.place}, which is not the current device. "
             "Call paddle.set_device before the model is created, or move the model there."
+        )
+
+
+def check_form(param: Tensor, form: str) -> None:
+    if tensors.form(param) != form:
+        raise RuntimeError(
+            f"Parameter {param.name} changed from {form} to {tensors.form(param)} during training, so its "
+            "optimizer state no longer fits it. Change it before the optimizer is created."
         )

@@ -1,0 +1,54 @@
+"""Warnings about arguments that will not do what they seem to."""
+
+from collections.abc import Collection
+
+from trainer_plugins.compat import trainers
+from trainer_plugins.compat.trainer_types import Arguments, Control, State
+from trainer_plugins.compat.trainers import TrainerCallback
+from trainer_plugins.log import logger
+from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB
+
+IMPLYING_OFFLOAD = {"offload_gradients": False, "offload_dir": None, "offload_ratio": 1.0}  # with their defaults
+_FEATURES = ("offload_optimizer", "flatten_param_grads", "auto_dp")
+_OPTIONS = {  # each one's default, and the flags of which it needs one
+    **{name: (default, _FEATURES[:1]) for name, default in IMPLYING_OFFLOAD.items()},
+    "offload_update": ("auto", _FEATURES[:1]),
+    "auto_dp_sharding_level": (0, _FEATURES[2:]),
+    "auto_dp_exclude_layer": (None, _FEATURES[2:]),
+    "optimizer_bucket_mb": (DEFAULT_BUCKET_MB, _FEATURES),
+}
+
+
+def due(args: Arguments, flags: Collection[str]) -> list[str]:
+    """The warnings, where `flags` are the features that are on."""
+    found = [
+        f"--{name} has no effect without {' or '.join(f'--{flag}' for flag in needed)}."
+        for name, (default, needed) in _OPTIONS.items()
+        if getattr(args, name, default) not in (default, []) and not any(flag in flags for flag in needed)
+    ]
+    has_master_grad = getattr(args, "fp16", False) and getattr(args, "amp_master_grad", False)
+    if (
+        has_master_grad
+        and getattr(args, "fp16_opt_level", None) == "O2"
+        and not getattr(args, "use_hybrid_parallel", False)
+    ):
+        found.append(
+            "With --fp16 and --amp_master_grad the stock trainer never unscales the gradients nor finds an overflow, "
+            "and these flags train as it does. Remove --amp_master_grad, or use --bf16."
+        )
+    return found
+
+
+def warn(args: Arguments, flags: Collection[str]) -> None:
+    for text in due(args, flags):
+        logger.warning(text)
+
+
+class NoticeCallback(TrainerCallback):
+    """Gives the warnings where no feature's callback is there to."""
+
+    def on_train_begin(self, args: Arguments, state: State, control: Control, **kwargs: object) -> None:
+        loop = trainers.calling(state)
+        callbacks = loop.owner.callback_handler.callbacks if loop else []
+        if not any(isinstance(callback, TrainerCallback) and hasattr(callback, "flag") for callback in callbacks):
+            warn(args, ())

@@ -1,0 +1,73 @@
+"""Tensors that have no values for a while, in a form in which every operator raises an error.
+
+With no memory at all, `other.copy_(tensor)` silently does nothing. With too little, a transposed view reads past its
+end. So an absent tensor has an empty allocation and an impossible shape, and its class answers with the true one.
+"""
+
+import math
+from functools import cache
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from trainer_plugins import dtypes
+from trainer_plugins.compat import tensors
+from trainer_plugins.compat.tensors import NO_SHAPE, stored_shape
+
+_SHAPE = "_trainer_plugins_shape"
+_own_place = Tensor.place.__get__
+
+
+@cache
+def _nothing(dtype: str) -> Tensor:
+    return tensors.from_array(np.empty(0, dtypes.stored(dtype)))
+
+
+def make_absent(tensor: Tensor) -> None:
+    """The tensor has to have a `ValueKeeper`."""
+    dense = Tensor.get_tensor(tensor)
+    vars(tensor)[_SHAPE] = tensor.shape
+    if Tensor.is_dist(tensor):
+        dense._clear()
+    else:
+        dense._share_data_with(Tensor.get_tensor(_nothing(tensors.dtype_name(tensor.dtype))))
+        dense._set_dims(NO_SHAPE)
+
+
+def is_absent(tensor: Tensor) -> bool:
+    """Not if other code has since given it memory, as an initializer does."""
+    if Tensor.is_dist(tensor):
+        return not Tensor._is_initialized(tensor)
+    if stored_shape(tensor) != NO_SHAPE:
+        return False
+    if Tensor._is_shared_buffer_with(tensor, _nothing(tensors.dtype_name(tensor.dtype))):
+        return True
+    Tensor.get_tensor(tensor)._set_dims(list(vars(tensor)[_SHAPE]))  # `_share_buffer_to` leaves the shape alone
+    return False
+
+
+def forget(tensor: Tensor) -> None:
+    vars(tensor).pop(_SHAPE, None)
+
+
+def _shape(tensor: Tensor) -> list[int]:
+    own = stored_shape(tensor)
+    return own if own != NO_SHAPE else type(own)(vars(tensor)[_SHAPE])
+
+
+def _place(tensor: Tensor) -> object:
+    return paddle.empty([1]).place if is_absent(tensor) else _own_place(tensor)
+
+
+def members(base: type[Tensor]) -> dict[str, object]:
+    """For a subclass of `base`: what a tensor can say of itself without its values."""
+    return {
+        "shape": property(_shape),
+        "ndim": property(lambda tensor: len(_shape(tensor))),
+        "place": property(_place),
+        "dim": lambda tensor: len(_shape(tensor)),
+        "ndimension": lambda tensor: len(_shape(tensor)),
+        "numel": lambda tensor, name=None: paddle.to_tensor(math.prod(_shape(tensor)), "int64", place="cpu"),
+        "_is_initialized": lambda tensor: is_absent(tensor) or base._is_initialized(tensor),
+    }
