@@ -11,6 +11,7 @@ from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
 import trainer_plugins
 
 SMALL = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 8}
+DEEP = SMALL | {"num_hidden_layers": 32}
 TINY = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 44, "num_hidden_layers": 2}
 
 

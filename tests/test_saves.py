@@ -39,9 +39,11 @@ def test_what_a_subclass_writes_is_kept(tmp_path, base):
     def files(folder, **flags):
         trainer = train(folder, trainer_class=Exports, max_steps=6, save_total_limit=2, **SAVING, **flags)
         assert type(trainer).__bases__ == (Exports,)
-        return {path.relative_to(folder) for path in folder.rglob("*")}, (folder / "latest").read_text()
+        return {str(path.relative_to(folder)) for path in folder.rglob("*")} | {(folder / "latest").read_text()}
 
-    assert files(tmp_path / "ours", offload_optimizer=True) == files(tmp_path / "stock")
+    # With no launcher, the stock trainer ignores the limit.
+    kept = {name for name in files(tmp_path / "stock") if not name.startswith("checkpoint-2")}
+    assert files(tmp_path / "ours", offload_optimizer=True) == kept
 
 
 def test_resuming_passes_over_an_empty_checkpoint(tmp_path):
@@ -78,7 +80,7 @@ def highest_memory(found):
             samples.append(process.memory_info().rss - paddle.device.memory_reserved())
             time.sleep(0.0005)
 
-    thread = threading.Thread(target=sample)
+    thread = threading.Thread(target=sample, daemon=True)
     thread.start()
     try:
         yield

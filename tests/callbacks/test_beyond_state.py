@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from functools import partial
 
 import paddle
 import psutil
@@ -18,7 +19,7 @@ from tests.callbacks.test_offload import BF16, SETTINGS
 from tests.parallel import models
 from tests.support import SMALL, Calls, assert_close, llama, make_trainer, outcome, partly_frozen, train, weights
 from tests.updates.test_optimizers import BUCKET, EVERY, FORMS, SOMETIMES
-from trainer_plugins import NpuFlattenCallback, OffloadCallback, TrainingArguments
+from trainer_plugins import NpuFlattenCallback, OffloadCallback, Trainer
 from trainer_plugins.training.run import run_of
 
 GRADIENTS = {"offload_optimizer": True, "offload_gradients": True}
@@ -113,7 +114,7 @@ def test_gradients_come_down_during_the_backward_pass(npu):
     emu.reset_counters()
     loops.backward(params, 0)
     assert emu.counters()["d2h_bytes"] == 4 * sum(loops.array(param).size for param in params)
-    assert [param.grad for param in params] == [None] * len(params)
+    assert paddle.base.core.eager.get_all_grads(params) == [None] * len(params)  # until they are touched
 
 
 def test_a_second_train_remembers_idle_parameters(npu, tmp_path):
@@ -149,12 +150,6 @@ def test_the_figures_reach_a_reporter_that_was_added_earlier(npu, tmp_path):
     assert figures["disk_bytes"] == pytest.approx(24 * count, rel=0.02)
     assert figures["peak_device_bytes"] >= 4 * count
     assert {"transfer_seconds", "update_seconds", "wait_seconds"} <= figures.keys()
-
-
-@pytest.mark.parametrize("flag", [{"offload_gradients": True}, {"offload_dir": "state"}, {"offload_ratio": 0.5}])
-def test_each_flag_needs_offload_optimizer(tmp_path, flag):
-    with pytest.raises(ValueError, match="without --offload_optimizer"):
-        TrainingArguments(str(tmp_path), device="cpu", **flag)
 
 
 @pytest.mark.parametrize("ratio", [-0.1, 1.5, float("nan"), "half"])
@@ -244,12 +239,11 @@ def test_unified_checkpoints_never_hold_the_state_in_ram(tmp_path):
     flags |= {"model": lambda: llama(SMALL), "max_steps": 1, "save_strategy": "steps", "save_steps": 1}
     grown = []
 
-    def watch_the_save(**_):
-        handler = trainer.unified_checkpoint_handler
-        save = handler.save_unified_optimizer
-        handler.save_unified_optimizer = lambda *args: grown.append(peak_ram_of(lambda: save(*args)))
+    class Watched(Trainer):
+        def _save_checkpoint(self, *args, **kwargs):
+            grown.append(peak_ram_of(partial(super()._save_checkpoint, *args, **kwargs)))
 
-    trainer = make_trainer(tmp_path, callbacks=[Calls(on_train_begin=watch_the_save)], **flags)
+    trainer = make_trainer(tmp_path, trainer_class=Watched, **flags)
     trainer.train()
     resumed = make_trainer(tmp_path, **flags)
     resumed.create_optimizer_and_scheduler(1)

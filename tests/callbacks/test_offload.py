@@ -59,6 +59,7 @@ def places(optimizer):
 
 def test_the_flag_reaches_the_stock_trainer_and_acts_once_with_its_callback(npu, tmp_path, caplog):
     expected = outcome(train(tmp_path))
+    caplog.clear()
     with caplog.at_level(logging.INFO, "trainer_plugins"):
         ours = train(tmp_path, trainer_class=StockTrainer, offload_optimizer=True, callbacks=[OffloadCallback()])
     assert_close(outcome(ours), expected)

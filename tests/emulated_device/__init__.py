@@ -1,15 +1,29 @@
 """An accelerator named "npu" for machines that have only a CPU. Importing this package does not import Paddle."""
 
 from .compiler import build
-from .controls import capped, counters, lazy, link, live_bytes, peak_bytes, reset_counters, reset_peak
+from .controls import (
+    ascend,
+    capped,
+    counters,
+    idle_at,
+    lazy,
+    link,
+    live_bytes,
+    peak_bytes,
+    reset_counters,
+    reset_peak,
+    timed,
+)
 from .ranks import run_ranks
 from .variables import environment
 
 __all__ = [
+    "ascend",
     "build",
     "capped",
     "counters",
     "environment",
+    "idle_at",
     "lazy",
     "link",
     "live_bytes",
@@ -17,4 +31,5 @@ __all__ = [
     "reset_counters",
     "reset_peak",
     "run_ranks",
+    "timed",
 ]

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import gc
 import os
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -45,6 +46,33 @@ def link(speed: float) -> Iterator[None]:
 
 
 @contextmanager
+def timed(*, products: float, link_speed: float = 0, collectives: float = 0) -> Iterator[None]:
+    """Gives work a duration: a launch returns at once, and a wait lasts until the work is due.
+
+    `products` is in elements of weights a second, and the others are in bytes a second. All ranks enter it together.
+    """
+    plugin = _plugin()
+    with (
+        link(link_speed),
+        _exchanged(plugin.emu_exchange_collective_speed, int(collectives)),
+        _exchanged(plugin.emu_exchange_product_speed, int(products)),
+    ):
+        yield
+
+
+def idle_at() -> float:
+    """When, by `time.perf_counter`, the kernels launched so far will have ended. It does not wait."""
+    return time.perf_counter() + _plugin().emu_seconds_until_idle()
+
+
+@contextmanager
+def ascend() -> Iterator[None]:
+    """Adam and AdamW compute as on Ascend."""
+    with _exchanged(_plugin().emu_exchange_ascend, 1):
+        yield
+
+
+@contextmanager
 def capped(bytes: int) -> Iterator[None]:
     """Limits the device's memory, tensors that already exist included. Past the limit, Paddle raises MemoryError."""
     gc.collect()
@@ -82,7 +110,9 @@ def _exchanged(exchange: Callable[[int], int], value: int) -> Iterator[None]:
 def _plugin() -> ctypes.CDLL:
     """Opens the library that Paddle has loaded, and never a second copy of it."""
     plugin = ctypes.CDLL(str(Path(os.environ["CUSTOM_DEVICE_ROOT"], LIBRARY_NAME)), mode=os.RTLD_NOLOAD)
-    for exchange in (plugin.emu_exchange_laziness, plugin.emu_exchange_capacity, plugin.emu_exchange_link_speed):
+    plugin.emu_seconds_until_idle.restype = ctypes.c_double
+    for setting in ("laziness", "capacity", "link_speed", "product_speed", "collective_speed", "ascend"):
+        exchange = getattr(plugin, f"emu_exchange_{setting}")
         exchange.argtypes = [ctypes.c_int64]
         exchange.restype = ctypes.c_int64
     return plugin

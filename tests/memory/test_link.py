@@ -1,23 +1,18 @@
+import threading
+
 import paddle
 import pytest
 
 from tests import emulated_device as emu
-from tests.support import array
 from trainer_plugins.compat import devices, tensors
 from trainer_plugins.memory.link import Link
 
+pytestmark = pytest.mark.usefixtures("npu")
 
-def test_when_pinning_fails_it_warns_once_and_goes_on(npu, caplog):
+
+def test_a_download_is_split_and_arrives_only_when_waited_for():
     link = Link(1024)
-    link.pinning = True  # this build of Paddle has no pinned memory, so the attempt really fails
-    buffers = [link.host_zeros(5, "float32") for _ in range(2)]
-    assert [array(buffer).tolist() for buffer in buffers] == [[0] * 5] * 2
-    assert caplog.text.count("going on unpinned") == 1
-
-
-def test_a_download_is_split_and_arrives_only_when_waited_for(npu):
-    link = Link(1024)
-    target, source = link.host_zeros(1000, "float32"), paddle.ones([1000])
+    target, source = devices.host_zeros(1000, "float32"), paddle.ones([1000])
     emu.reset_counters()
     with emu.lazy(1):
         transfer = link.download([(target, source)], link.mark())
@@ -27,12 +22,25 @@ def test_a_download_is_split_and_arrives_only_when_waited_for(npu):
     assert emu.counters()["largest_copy"] == 1024
 
 
-def test_pinning_stops_short_of_paddles_limit():
-    flag = "FLAGS_fraction_of_cuda_pinned_memory_to_use"
-    before = paddle.get_flags(flag)
-    paddle.set_flags({flag: 1e-9})
-    try:
-        with pytest.raises(MemoryError, match=flag):
-            devices.pinned(paddle.ones([2**16]))
-    finally:
-        paddle.set_flags(before)
+@pytest.mark.parametrize("guarded", [True, False])
+def test_another_threads_kernels_stay_off_our_streams(guarded):
+    """Paddle's own way to copy on a side stream shows that the device can tell."""
+    link, pair, side = Link(2**22), (devices.host_zeros(2**20, "float32"), paddle.ones([2**20])), paddle.device.Stream()
+    small, done = paddle.ones([4]), threading.Event()
+
+    def collate():
+        while not done.wait(1e-4):
+            small + small
+
+    loader = threading.Thread(target=collate)
+    emu.reset_counters()
+    loader.start()
+    while emu.counters()["kernels"] < 200:
+        if guarded:
+            with paddle.device.stream_guard(side):
+                pair[0].copy_(pair[1], False)
+        else:
+            link.download([pair], link.mark()).wait()
+    done.set()
+    loader.join()
+    assert bool(emu.counters()["side_stream_kernels"]) == guarded

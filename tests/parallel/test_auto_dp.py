@@ -1,5 +1,6 @@
 """`--auto_dp` on several ranks beside the stock trainer on one, which accumulates the same micro-batches."""
 
+from collections import Counter
 from contextlib import nullcontext
 from functools import cache, partial
 
@@ -103,12 +104,16 @@ def different_first_weights(folder):
     return outcome(train(folder, model=model, callbacks=[AutoDPCallback(2), OffloadCallback()]))
 
 
-def measured(level, folder, **flags):
+def measured(level, folder, size=SMALL, **flags):
     emu.reset_peak()
-    before, last = emu.live_bytes(), {}
-    probe = Calls(on_step_begin=lambda **_: emu.reset_counters(), on_step_end=lambda **_: last.update(emu.counters()))
+    before, last, before_step = emu.live_bytes(), {}, Counter()
+    probe = Calls(
+        on_step_begin=lambda **_: (emu.reset_counters(), before_step.clear()),
+        on_optimizer_begin=lambda **_: before_step.update(emu.counters()),
+        on_step_end=lambda **_: last.update(emu.counters()),
+    )
     settings = {"auto_dp": True, "auto_dp_sharding_level": level, "optimizer_bucket_mb": 0.25, "max_steps": 2, **BF16}
-    trainer = make_trainer(folder, lambda: llama(SMALL), [probe], **settings | flags)
+    trainer = make_trainer(folder, lambda: llama(size), [probe], **settings | flags)
     emu.reset_peak()
     trainer.train()
     count = parameter_count(trainer.model)
@@ -116,6 +121,8 @@ def measured(level, folder, **flags):
         "peak": (emu.peak_bytes() - before) / count,
         "sent": last["collective_bytes"] / count,
         "calls": last["collectives"],
+        "reads": last["d2h_copies"],
+        "sent in the step": (last["collective_bytes"] - before_step["collective_bytes"]) / count,
     }
 
 
@@ -170,6 +177,9 @@ def scenarios(ranks, device):
         found |= {
             f"host gradients peak {level}": partial(measured, level, offload_optimizer=True, offload_gradients=True)
             for level in range(3)
+        }
+        found |= {
+            f"shallow {level}": partial(measured, level, size=SMALL | {"num_hidden_layers": 1}) for level in (2, 3)
         }
         found["saving 3"] = partial(measured, 3, **SAVING)
         found["checkpoint"] = partial(parallel_run, "plain", 3, **SAVING, **THREE_BY_TWO)
@@ -246,6 +256,16 @@ def test_memory_and_traffic(job, level, limit):
 @pytest.mark.parametrize("level", range(3))
 def test_offloaded_gradients_leave_the_device_on_several_ranks_too(job, level):
     assert max(figures["peak"] for figures in job(2, "npu")[f"host gradients peak {level}"]) <= 2.6
+
+
+@pytest.mark.parametrize("level", [2, 3])
+def test_reads_from_the_device_do_not_grow_with_depth(job, level):
+    assert job(2, "npu")[f"measured {level}"][0]["reads"] == job(2, "npu")[f"shallow {level}"][0]["reads"]
+
+
+@pytest.mark.parametrize(("level", "weights"), enumerate([0, 1, 1, 0]))
+def test_gradients_are_reduced_during_the_backward_pass(job, level, weights):
+    assert job(2, "npu")[f"measured {level}"][0]["sent in the step"] == pytest.approx(weights, abs=0.01)
 
 
 def test_saving_gathers_into_host_memory(job):

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from contextlib import suppress
 
 import numpy as np
 import paddle
@@ -139,9 +140,11 @@ def test_a_gradient_leaves_the_device_again(npu, tmp_path):
 
 def test_holding_all_gradients_with_no_room_names_the_remedy(npu, tmp_path):
     def hold(model, **_):
-        paddle.device.empty_cache()
+        with emu.capped(0), suppress(MemoryError):
+            others = []
+            while True:
+                others.append(paddle.empty([2**16]))
         with emu.capped(paddle.device.memory_reserved() + 2**20):
-            hold.others = [paddle.empty([(paddle.device.memory_reserved() - emu.live_bytes()) // 8])]
             user_code.gradients(model)
 
     with pytest.raises(MemoryError, match=r"gradient of \S+ .*--max_grad_norm"):

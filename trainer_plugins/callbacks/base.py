@@ -7,7 +7,7 @@ from typing import ClassVar
 from paddle.nn import Layer
 
 from trainer_plugins.callbacks import notices
-from trainer_plugins.compat import fleet, optimizers, trainers, versions
+from trainer_plugins.compat import fleet, hook_errors, optimizers, trainers, versions
 from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.compat.scalers import Scaler
@@ -53,6 +53,7 @@ class StepCallback(TrainerCallback):
                 trainer = self._loop.owner
                 run.use_trainer(self._loop, trusts_state=getattr(trainer, "_has_checked_weights", False))
                 run.until_the_end.wrap(trainer, "log", partial(reporting.log, run))
+                run.until_the_end.wrap(trainer, "training_step", hook_errors.revealing)
                 Saver(trainer, run)
 
     def _current_run(self, args: Arguments, optimizer: AnyOptimizer) -> Run | None:
@@ -100,7 +101,7 @@ class StepCallback(TrainerCallback):
         **kwargs: object,
     ) -> None:
         if run := self._run if self._loop else run_of(optimizer):
-            run.prepare()
+            run.prepare().exchange.finish()
             if scaler is not None:
                 run.use_scaler(scaler)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import paddle
 
-from trainer_plugins.commands import CommandError
+from trainer_plugins.commands import CommandError, speeds
 from trainer_plugins.compat import collectives, devices, trainers
 from trainer_plugins.compat.collectives import Ranks
 
@@ -43,6 +43,7 @@ def describe(ranks: Ranks) -> dict[str, Any]:
         "trainer": trainer_name(),
         "device": device,
         "ranks": ranks.count,
+        "speeds": speeds.measure(),
     }
 
 

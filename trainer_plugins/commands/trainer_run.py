@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import trainer_plugins
 from trainer_plugins import dtypes
 from trainer_plugins.commands.machine import Gauge, trainer_name
 from trainer_plugins.commands.runs import Run, Unavailable
+from trainer_plugins.commands.speeds import Ballast
 from trainer_plugins.compat import collectives, devices, packages, tensors, trainers
 from trainer_plugins.compat.tensors import Tensor
 
@@ -38,6 +40,9 @@ _PRECISIONS: dict[str, dict[str, Any]] = {
 }
 
 
+_ballast = cache(Ballast)
+
+
 class Network(nn.Layer):
     def __init__(self) -> None:
         super().__init__()
@@ -50,7 +55,10 @@ class Network(nn.Layer):
 
     def forward(self, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         for block in self.blocks:
+            _ballast().launch()
             features = features + block(features).astype(features.dtype)
+            if not features.stop_gradient:
+                features.register_hook(_ballast().launch)
         prediction = self.head(features)
         self.computed_in = tensors.dtype_name(prediction.dtype)
         return nn.functional.mse_loss(prediction.astype("float32"), labels), prediction
@@ -78,6 +86,7 @@ class Watch(trainers.TrainerCallback):
     def on_optimizer_begin(self, *args: Any, **kwargs: Any) -> None:
         self.starts.append(time.perf_counter())
         self.gauge.read()
+        _ballast().launch()
 
     def on_optimizer_end(self, *args: Any, **kwargs: Any) -> None:
         self.gauge.read()
@@ -86,6 +95,7 @@ class Watch(trainers.TrainerCallback):
 def train(dtype: str, flags: Mapping[str, Any]) -> Run:
     """With no flags, the trainer and its arguments are the stock classes."""
     classes: Any = trainer_plugins if flags else packages.in_use()[0]
+    _ballast()
     watch = Watch()
     with tempfile.TemporaryDirectory(prefix="trainer_plugins-check-") as folder, paddle.utils.unique_name.guard():
         own = {"optimizer_bucket_mb": _BUCKET_MB, **flags} if flags else {}

@@ -33,7 +33,12 @@ def heading(facts: Mapping[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
     where = f"Device {facts['device']}, {facts['ranks']} rank(s), {facts['trainer']} trainer, {facts['platform']}"
     titles = _COLUMNS.format("Feature", "Result", "Difference", "Memory saved", "Step ms", "Stock ms")
-    return f"{versions}\n{where}\n\n{titles}"
+    speeds = facts["speeds"]
+    measured = f"Host update {speeds['host_update'] / 1e9:.1f} GB/s"
+    if speeds["link_up"]:
+        measured += f"; link {speeds['link_up'] / 1e9:.1f} GB/s up and {speeds['link_down'] / 1e9:.1f} down"
+        measured += f"; host memory is {'pinned' if speeds['pinned'] else 'not pinned'}"
+    return f"{versions}\n{where}\n{measured}\n\n{titles}"
 
 
 def line(row: Row) -> str:

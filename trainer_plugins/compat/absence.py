@@ -51,7 +51,7 @@ def forget(tensor: Tensor) -> None:
     vars(tensor).pop(_SHAPE, None)
 
 
-def _shape(tensor: Tensor) -> list[int]:
+def shape(tensor: Tensor) -> list[int]:
     own = stored_shape(tensor)
     return own if own != NO_SHAPE else type(own)(vars(tensor)[_SHAPE])
 
@@ -63,11 +63,10 @@ def _place(tensor: Tensor) -> object:
 def members(base: type[Tensor]) -> dict[str, object]:
     """For a subclass of `base`: what a tensor can say of itself without its values."""
     return {
-        "shape": property(_shape),
-        "ndim": property(lambda tensor: len(_shape(tensor))),
+        "ndim": property(lambda tensor: len(shape(tensor))),
         "place": property(_place),
-        "dim": lambda tensor: len(_shape(tensor)),
-        "ndimension": lambda tensor: len(_shape(tensor)),
-        "numel": lambda tensor, name=None: paddle.to_tensor(math.prod(_shape(tensor)), "int64", place="cpu"),
+        "dim": lambda tensor: len(shape(tensor)),
+        "ndimension": lambda tensor: len(shape(tensor)),
+        "numel": lambda tensor, name=None: paddle.to_tensor(math.prod(shape(tensor)), "int64", place="cpu"),
         "_is_initialized": lambda tensor: is_absent(tensor) or base._is_initialized(tensor),
     }

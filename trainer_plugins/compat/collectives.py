@@ -1,8 +1,10 @@
 """Paddle's process groups, with what the gloo backend lacks filled in."""
 
+import atexit
 import json
 import os
 import socket
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,6 +18,23 @@ from paddle.base import core
 from trainer_plugins import dtypes
 from trainer_plugins.compat import devices, gates, tensors
 from trainer_plugins.compat.tensors import Tensor
+
+_finished: deque[object] = deque(maxlen=1024)  # on a custom device, the host waits for a task that it destroys
+atexit.register(_finished.clear)
+
+
+class Task:
+    """A collective under way. It keeps its operands alive."""
+
+    def __init__(self, task: Any, operands: tuple[Tensor, ...]) -> None:
+        self._task, self._operands = task, operands
+
+    def precede_compute(self) -> None:
+        """Makes the kernels launched from now on wait for it."""
+        if self._task is not None:
+            self._task.wait()
+            _finished.append(self._task)
+        self._task, self._operands = None, ()
 
 
 @dataclass(frozen=True)
@@ -61,6 +80,25 @@ class Ranks:
         if 0 <= part.data_ptr() - whole.data_ptr() < tensors.count(whole) * whole.element_size():
             part = part.clone()  # not every backend allows the operands to overlap
         dist.stream.all_gather(whole, part, group=self._agreed, use_calc_stream=self._on_compute_stream)
+
+    def start_all_reduce(self, tensor: Tensor) -> Task:
+        """Like the next two, it runs on the group's own stream, after the kernels launched so far."""
+        if devices.kind() == "cpu":
+            self.all_reduce(tensor)
+            return Task(None, ())
+        return Task(dist.stream.all_reduce(tensor, group=self._agreed, sync_op=False), (tensor,))
+
+    def start_reduce_scatter(self, whole: Tensor) -> tuple[Task, Tensor]:
+        if devices.kind() == "cpu":
+            return Task(None, ()), self.reduce_scatter(whole)
+        part = paddle.empty([tensors.count(whole) // self.count], whole.dtype)
+        return Task(dist.stream.reduce_scatter(part, whole, group=self._agreed, sync_op=False), (part, whole)), part
+
+    def start_all_gather(self, whole: Tensor, part: Tensor) -> Task:
+        if devices.kind() == "cpu":
+            self.all_gather(whole, part)
+            return Task(None, ())
+        return Task(dist.stream.all_gather(whole, part, group=self._agreed, sync_op=False), (whole, part))
 
     def broadcast(self, tensor: Tensor, root: int = 0) -> None:
         dist.stream.broadcast(tensor, self.members[root], group=self._agreed, use_calc_stream=self._on_compute_stream)

@@ -1,20 +1,15 @@
-"""The current device: its memory, pinned host memory, streams and events."""
+"""The current device: its kind and its memory."""
 
-import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import TypeAlias
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 import paddle
-import psutil
+from paddle.profiler.utils import RecordEvent, in_profiler_mode
 
 from trainer_plugins import dtypes
-from trainer_plugins.compat import tensors, versions
+from trainer_plugins.compat import tensors
 from trainer_plugins.compat.tensors import Tensor
-
-Event: TypeAlias = paddle.device.Event
-Stream: TypeAlias = paddle.device.Stream
 
 
 def kind() -> str:
@@ -45,28 +40,6 @@ def reads_host_scalars() -> bool:
     return kind() in ("cpu", "gpu", "xpu")
 
 
-def can_pin() -> bool:
-    return kind() == "gpu"
-
-
-_pinned_sizes: dict[int, int] = {}
-
-
-def pinned(tensor: Tensor) -> Tensor:
-    """Past its limit Paddle's allocator gives a null pointer, and the copy crashes. So this stops short of that."""
-    flag = "FLAGS_fraction_of_cuda_pinned_memory_to_use"
-    size, limit = (
-        tensors.count(tensor) * tensor.element_size(),
-        paddle.get_flags(flag)[flag] * psutil.virtual_memory().total,
-    )
-    if sum(_pinned_sizes.values()) + size > 0.8 * limit:
-        raise MemoryError(f"The state nears the share of RAM that Paddle may pin. Raise {flag} to pin more.")
-    result = tensor._copy_to(paddle.CUDAPinnedPlace(), True)
-    _pinned_sizes[id(result)] = size
-    weakref.finalize(result, _pinned_sizes.pop, id(result))
-    return result
-
-
 def live_bytes() -> int:
     """What tensors take on the device."""
     return _statistic(paddle.base.core.device_memory_stat_current_value)
@@ -76,20 +49,15 @@ def peak_bytes() -> int:
     return _statistic(paddle.base.core.device_memory_stat_peak_value)
 
 
-def _statistic(read: Callable[[str, int], int]) -> int:
-    return 0 if kind() == "cpu" else read("Allocated", int(paddle.get_device().split(":")[1]))
+def _statistic(read: Callable[[str, int], int], name: str = "Allocated") -> int:
+    return 0 if kind() == "cpu" else read(name, int(paddle.get_device().split(":")[1]))
 
 
-def new_stream() -> Stream:
-    return paddle.device.Stream()
+def reserved_bytes() -> int:
+    """What Paddle's allocator has taken from the device, for tensors and for its cache."""
+    return _statistic(paddle.base.core.device_memory_stat_current_value, "Reserved")
 
 
-def compute_stream() -> Stream:
-    if kind() == "xpu":
-        versions.require_paddle_3("Offload on an XPU")
-    return paddle.device.current_stream()
-
-
-def on_stream(stream: Stream) -> AbstractContextManager[None]:
-    """A context that holds for the whole process, so only the training thread may enter it."""
-    return paddle.device.stream_guard(stream)
+def stage(name: str) -> AbstractContextManager[object]:
+    """A named range in Paddle's profiler."""
+    return RecordEvent(f"trainer_plugins: {name}") if in_profiler_mode() else nullcontext()

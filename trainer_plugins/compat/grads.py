@@ -10,6 +10,7 @@ from paddle import _C_ops
 from paddle.base import core
 from paddle.nn import clip
 
+from trainer_plugins.compat.hook_errors import remembering
 from trainer_plugins.compat.tensors import Tensor, dtype_name
 
 _own_gradient = Tensor.grad.__get__
@@ -80,6 +81,7 @@ def before_accumulation(params: Sequence[Tensor], method: Callable[[int, Tensor 
     """
     reference = weakref.WeakMethod(method)
 
+    @remembering
     def call(index: int, gradient: Tensor | None) -> None:
         if hook := reference():
             with paddle.no_grad():
@@ -88,19 +90,20 @@ def before_accumulation(params: Sequence[Tensor], method: Callable[[int, Tensor 
     return [param.register_hook(partial(call, index)) for index, param in enumerate(params)]
 
 
-def after_accumulation(params: Sequence[Tensor], method: Callable[[int], None]) -> None:
-    """Calls `method` with a parameter's index when its gradient has been added, after all of the user's hooks.
+def after_accumulation(params: Sequence[Tensor], method: Callable[[int], None], keys: Sequence[int] = ()) -> None:
+    """Calls `method` with a parameter's key or index when its gradient has been added, after the user's hooks.
 
     These hooks cannot be removed. They fall silent when the method's object is gone.
     """
     reference = weakref.WeakMethod(method)
 
+    @remembering
     def call(index: int) -> None:
         if hook := reference():
             with paddle.no_grad():
                 hook(index)
 
-    for index, param in enumerate(params):
+    for index, param in zip(keys or range(len(params)), params, strict=True):
         param._register_backward_hook(partial(call, index))
 
 

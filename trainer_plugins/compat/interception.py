@@ -67,9 +67,18 @@ class _Keepers:
 
 _PIECE_BYTES = 4 << 20
 _KEEPERS = "_trainer_plugins_keepers"
-_SHARING = {"data", "detach", "get_tensor", "value", "data_ptr", "_share_buffer_to", "_share_underline_tensor_to"}
+_SHARING = {"data", "detach", "get_tensor", "data_ptr", "_share_buffer_to", "_share_underline_tensor_to"}
 _SHARING |= {"_unsafe_share_buffer_to", "_new_shared_tensor", "_slice", "_local_value", "__dlpack__"}
-_WRITING = {"set_value", "__setitem__", "_setitem_dygraph", "_set_impl", "_inplace_assign", "_to", "initialize"}
+_WRITING = {
+    "set_value",
+    "set_tensor",
+    "__setitem__",
+    "_setitem_dygraph",
+    "_set_impl",
+    "_inplace_assign",
+    "_to",
+    "initialize",
+}
 _GRADIENT_METHODS = ("_grad_ivar", "_grad_value", "_copy_gradient_from", "_set_grad_ivar", "gradient")
 _WITHOUT_VALUES = {
     *_GRADIENT_METHODS,
@@ -83,6 +92,7 @@ _WITHOUT_VALUES = {
         "is_integer",
         "element_size",
         "from_tensor",
+        "value",
         "set_init_func",
         "_to_static_var",
     ),
@@ -162,9 +172,18 @@ def _subclass(base: type, *, values: bool, only_changes: bool, gradient: bool) -
         members |= _value_members(base, only_changes=only_changes)
     if values and not only_changes:
         members |= absence.members(base)
+    if values:
+        members["shape"] = property(_shape)
     if gradient:
         members |= _gradient_members(base)
     return type(base.__name__, (base,), members | {"__module__": base.__module__})
+
+
+def _shape(tensor: Tensor) -> list[int]:
+    """An initializer asks for it, and then writes in a way that leaves no trace."""
+    if sys._getframe(1).f_globals.get("__name__", "").startswith("paddle.nn.initializer"):
+        vars(tensor)[_KEEPERS].values.around(tensor, Effect.WRITES, lambda: None)
+    return absence.shape(tensor)
 
 
 def _as_paddle_saves_it(tensor: Tensor, protocol: int) -> tuple[type, tuple[tuple[str, np.ndarray]]]:

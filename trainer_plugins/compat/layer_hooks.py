@@ -41,11 +41,17 @@ def _plain_state(original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     return state
 
 
+def _is_describing() -> bool:
+    """Whether a layer reads its attribute only to print its shape."""
+    reader = sys._getframe(2).f_back
+    return reader is not None and reader.f_code.co_name == "extra_repr" and callers.in_framework(reader)
+
+
 class _Watched(OrderedDict):
     on_read: OnRead | None = None
 
     def __getitem__(self, name: str) -> Any:
-        if self.on_read is not None:
+        if self.on_read is not None and not _is_describing():
             self.on_read(id(super().__getitem__(name)))
         return super().__getitem__(name)
 

@@ -14,6 +14,7 @@ from trainer_plugins.compat.tensors import Tensor, local
 
 Scaler: TypeAlias = paddle.amp.AmpScaler
 UNSCALE = "_unscale"
+_MOST_OPERANDS = 4096  # past 6,143, CUDA's kernel does nothing and does not say so
 
 
 def is_scaler(candidate: object) -> bool:
@@ -66,6 +67,7 @@ def calling() -> Scaler | None:
     return caller.owner if caller else None
 
 
-def unscale(gradients: list[Tensor], scale: Tensor) -> Tensor:
-    """Divides gradients of one type in place, and returns whether any is not finite."""
-    return _C_ops.check_finite_and_unscale_(gradients, scale)[1]
+def unscale(gradients: list[Tensor], scale: Tensor) -> list[Tensor]:
+    """Divides gradients of one type in place. Returns flags, of which one is true if any of them is not finite."""
+    batches = (gradients[start : start + _MOST_OPERANDS] for start in range(0, len(gradients), _MOST_OPERANDS))
+    return [_C_ops.check_finite_and_unscale_(batch, scale)[1] for batch in batches]

@@ -8,10 +8,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.nn import Layer
 
-from trainer_plugins.compat import checkpoints, pickles, safetensors_files, saves, trainers
+from trainer_plugins import mapped
+from trainer_plugins.compat import checkpoints, pickles, safetensors_files, saves, tensors, trainers
 from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.compat.trainer_types import AnyTrainer
@@ -115,7 +117,20 @@ def _save_unified_optimizer(_: Original, model: Layer, optimizer: AnyOptimizer, 
 def _load_safetensors(original: Original, path: str, splits: object, keys: set[str], **options: Any) -> dict[str, Any]:
     if splits or options.get("convert_from_hf") or not path.endswith(".safetensors"):
         return original(path, splits, keys, **options)
-    return {key: array for key, array in safetensors_files.read(Path(path)).items() if key in keys}
+    return {key: _mapped_tensor(array) for key, array in safetensors_files.read(Path(path)).items() if key in keys}
+
+
+class _Forgetful(Tensor):
+    """`set_value` asks each for its shape before it copies."""
+
+    @property
+    def shape(self) -> list[int]:
+        mapped.forget_pages()
+        return tensors.stored_shape(self)
+
+
+def _mapped_tensor(array: np.ndarray) -> Tensor:
+    return tensors.opened(tensors.view(tensors.from_array(array.ravel()), 0, array.size, array.shape), _Forgetful)
 
 
 class _PaddleThatMaps(ModuleType):

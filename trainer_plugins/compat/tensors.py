@@ -67,13 +67,17 @@ def size(tensor: Tensor) -> int:
 
 def view(tensor: Tensor, start: int, length: int, shape: Sequence[int] | None = None) -> Tensor:
     """Elements of a contiguous tensor, on any place. `Tensor._slice` would copy a host tensor to the device."""
+    return _wrap(_dense_view(tensor, start, length, shape))
+
+
+def _dense_view(tensor: Tensor, start: int, length: int, shape: Sequence[int] | None) -> Any:
     flat, tensor = _Dense(), local(tensor)
     flat._share_data_with(Tensor.get_tensor(tensor))
     flat._set_dims([math.prod(tensor.shape)])
     part = flat._slice(start, start + length)
     if shape is not None:
         part._set_dims(list(shape))
-    return _wrap(part)
+    return part
 
 
 def _wrap(dense: Any) -> Tensor:
@@ -131,12 +135,14 @@ def copy(target: Tensor, source: Tensor, limit: int, *, blocking: bool = True) -
         view(target, start, length).copy_(view(source, start, length), blocking)
 
 
-def replace_memory(tensor: Tensor, source: Tensor) -> None:
+def replace_memory(tensor: Tensor, source: Tensor, start: int = 0) -> None:
     """Makes `tensor` use the memory of a contiguous `source`, keeping its identity, shape and attributes."""
-    reshaped = view(source, 0, count(tensor), own_shape(tensor))
+    shape = own_shape(tensor)
+    part = _dense_view(source, start, math.prod(shape), shape)
     if tensor.is_dist():
-        reshaped = placed(reshaped, tensor.process_mesh, tensor.placements)
-    Tensor.get_tensor(tensor)._share_data_with(reshaped.get_tensor())
+        whole = placed(_wrap(part), tensor.process_mesh, tensor.placements)
+        part = whole.get_tensor()
+    Tensor.get_tensor(tensor)._share_data_with(part)
 
 
 def contiguous(tensor: Tensor) -> Tensor:
@@ -168,9 +174,9 @@ class _OpenTensor(Tensor):
     pass
 
 
-def opened(tensor: Tensor) -> Tensor:
+def opened(tensor: Tensor, kind: Any = _OpenTensor) -> Tensor:
     """The same tensor as an object that takes a subclass, and in Paddle 2 attributes, as a plain one does not."""
-    result = _OpenTensor.__new__(_OpenTensor)
+    result = kind.__new__(kind)
     tensor._share_underline_tensor_to(result)
     return result
 

@@ -54,6 +54,18 @@ class FlatGradients(Gradients):
             if grads.of(self.params[index]) is None:
                 self._bind_zeros(int(index))
 
+    def gather_block(self, indices: Sequence[int]) -> bool:
+        for index in indices:
+            gradient = grads.of(self.params[index])
+            if gradient is None and not self._is_zero[index]:
+                self._home(index).zero_()
+                self._is_zero[index] = True
+            elif gradient is not None and gradient.data_ptr() != self._homes[index]:
+                if not self.expected.fits(gradient):
+                    return False
+                self._adopt_existing(index)
+        return True
+
     def clear(self, *, set_to_zero: bool) -> None:
         self.scale.reset()
         found = self.expected.read()

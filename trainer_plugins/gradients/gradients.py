@@ -78,6 +78,14 @@ class Gradients(Protocol):
     def include(self, present: np.ndarray) -> None:
         """Gives zeros to those of the mask `present` that have no gradient here."""
 
+    def known_squares(self) -> np.ndarray | None:
+        """After `collect`: the squared norm of each of the layout's rows, or NaN where it has yet to be taken."""
+        return None
+
+    def gather_block(self, indices: Sequence[int]) -> bool:
+        """During a backward pass: makes `column` hold these gradients, and zeros for those that lack, if it can."""
+        return False
+
     def held_parameters(self) -> list[Tensor]:
         """Those whose gradient would be forgotten with this object."""
         return []

@@ -1,89 +1,160 @@
-"""Gradients that come down during the backward pass and add up in host memory."""
+"""Gradients that come down during the backward pass and add up in host memory.
 
-from collections import deque
-from collections.abc import Callable
-from functools import partial
+The thread that launches kernels only starts the copies. A worker waits for each, adds it, and after a gradient's last
+one takes its norm, so that the step finds that done.
+"""
+
+from collections import Counter, deque
+from concurrent.futures import Future
+from functools import cached_property, partial
 
 import numpy as np
 
-from trainer_plugins.compat import tensors
+from trainer_plugins.compat import devices, tensors
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.gradients.sums import Sums
-from trainer_plugins.kernels import add_loop
+from trainer_plugins.kernels import add_loop, norm_loop
+from trainer_plugins.memory import host_memory
 from trainer_plugins.memory.columns import Blocks
+from trainer_plugins.memory.host_memory import Copied
+from trainer_plugins.memory.in_flight import InFlight
 from trainer_plugins.memory.link import Link, Transfer
-from trainer_plugins.planning.depths import GRADIENT_COPIES
+from trainer_plugins.planning.depths import landing_elements
 from trainer_plugins.planning.layout import Layout, Span
 
 
 class HostSums(Sums):
     """Clearing writes nothing: a step's first gradient replaces the old one, and `finish` zeroes what got none."""
 
-    def __init__(self, layout: Layout, dtype: str, link: Link, *, whole: bool) -> None:
-        self.column = Blocks([link.host_zeros(length, dtype) for length in layout.lengths(whole=whole)], whole=whole)
-        self._link, self._capacity = link, min(layout.capacity, layout.largest_block)
+    def __init__(self, layout: Layout, dtype: str, link: Link, *, whole: bool, measures: bool) -> None:
+        """With `measures`, the step takes the norms of these very sums."""
+        self.column = Blocks(host_memory.zeros(layout.lengths(whole=whole), dtype, Copied.EACH_STEP), whole=whole)
+        self._layout, self._link, self._measures = layout, link, measures and link.remote
+        self._capacity = min(layout.capacity, layout.largest_block)
+        self._landings = _Landings(landing_elements(layout.largest_block, layout.capacity, layout.size), link)
         self._known: set[Span] = set()
         self._current: set[Span] = set()
-        self._coming: deque[tuple[Transfer, Callable[[], None] | None, Tensor]] = deque()
-        self._spare: deque[Tensor] = deque()
+        self._additions: Counter[Span] = Counter()
+        self._usual_additions: Counter[Span] = Counter()  # those of the last step
+        self._leaving = InFlight()
+        self._latest: Future[None] | None = None
+        self._squares = np.full(len(layout.rows.length) if self._measures else 0, np.nan)
 
     def add(self, span: Span, values: Tensor) -> None:
-        first = span not in self._current
-        self._known.add(span)
-        self._current.add(span)
-        for part in span.cut(self._capacity):
-            source = tensors.view(values, part.start - span.start, part.length)
-            self._bring(self.column.view(part), source, first, values)
+        first = self._begin(span)
+        if not self._link.remote:
+            return _add(self.column.view(span), tensors.flat(values), first=first)
+        with devices.stage("send gradient"):
+            transfers = [self._bring(part, part.start - span.start, values, first) for part in span.cut(self._capacity)]
+        self._measure(span)
+        self._leaving.add(tensors.size(values), partial(_let_go, transfers, values))
 
     def include(self, span: Span) -> None:
         self._known.add(span)
         self._current.add(span)
 
     def finish(self) -> None:
-        self._wait(0)
+        self._leaving.finish()
+        with self._link.meter.waiting():
+            self._link.worker.finish()
         for span in self._known - self._current:
             tensors.as_array(self.column.view(span)).fill(0)
         self._current = set(self._known)
 
     def clear(self) -> None:
-        self._wait(0)
+        self._leaving.finish()
+        if self._latest:
+            self._latest.result()
         self._current.clear()
+        self._usual_additions, self._additions = self._additions or self._usual_additions, Counter()
+        self.forget_squares()
 
     def multiply(self, factor: float) -> None:
         self.finish()
+        self.forget_squares()
         for values in map(tensors.as_array, self.column.buffers):
             wide = np.promote_types(values.dtype, np.float32)
             np.multiply(values, factor, values, dtype=wide, casting="unsafe")
 
-    def _bring(self, target: Tensor, source: Tensor, first: bool, whole: Tensor) -> None:
-        """Holds `whole` meanwhile: the backward pass overwrites a tensor that nobody holds, whatever views it has."""
-        link = self._link
-        if not link.remote:
-            return _add(target, source, first)
-        self._wait(GRADIENT_COPIES - 1)
-        landing, then = target, None
-        if not first or source.dtype != target.dtype:
-            landing = tensors.view(self._next_spare(tensors.dtype_name(source.dtype)), 0, source.shape[0])
-            then = partial(_add, target, landing, first)
-        self._coming.append((link.download([(landing, source)], link.mark()), then, whole))
+    def squares(self) -> np.ndarray | None:
+        return self._squares if self._measures else None
 
-    def _next_spare(self, dtype: str) -> Tensor:
-        """Buffers take turns, and with fewer copies under way than buffers the oldest is free."""
-        self._spare.append(
-            self._spare.popleft()
-            if len(self._spare) == GRADIENT_COPIES
-            else self._link.host_zeros(self._capacity, dtype)
-        )
-        return self._spare[-1]
+    def forget_squares(self) -> None:
+        self._squares[:] = np.nan
 
-    def _wait(self, leaving: int) -> None:
-        while len(self._coming) > leaving:
-            transfer, then, _ = self._coming.popleft()
-            transfer.wait()
-            if then:
-                then()
+    def _begin(self, span: Span) -> bool:
+        """Whether what comes next is the span's first gradient."""
+        if not self._current:  # the last step's update may still be reading the sums
+            self._link.worker.finish()
+        first = span not in self._current
+        self.include(span)
+        self._additions[span] += 1
+        return first
+
+    def _bring(self, part: Span, skip: int, values: Tensor, first: bool) -> Transfer:
+        target, source = self.column.view(part), tensors.view(values, skip, part.length)
+        if first and source.dtype == target.dtype:
+            transfer = self._link.download([(target, source)], self._link.mark())
+            self._latest = self._link.worker.submit(transfer.watch)
+        else:
+            landing = self._landings.take(part.length, tensors.dtype_name(source.dtype))
+            transfer = self._link.download([(landing, source)], self._link.mark())
+            self._latest = self._link.worker.submit(partial(_add_when_down, transfer, target, landing, first))
+            self._landings.free_after(self._latest)
+        return transfer
+
+    def _measure(self, span: Span) -> None:
+        if self._measures:
+            is_last = self._additions[span] >= self._usual_additions[span] > 0
+            self._latest = self._link.worker.submit(partial(self._note_squares, span, is_last))
+
+    def _note_squares(self, span: Span, is_last: bool) -> None:
+        rows = self._layout.rows.within(span)
+        self._squares[rows] = np.nan
+        if is_last:
+            lengths = self._layout.rows.length[rows]
+            self._squares[rows] = norm_loop.squared_norms(self._addresses[rows], lengths, self.column.dtype)
+
+    @cached_property
+    def _addresses(self) -> np.ndarray:
+        return self.column.addresses(self._layout.rows)
 
 
-def _add(target: Tensor, values: Tensor, first: bool) -> None:
+class _Landings:
+    """A ring of host memory. A part of it is taken for one copy, and is free again when a job has ended."""
+
+    def __init__(self, length: int, link: Link) -> None:
+        self._length, self._link = length, link
+        self._ring: Tensor | None = None
+        self._taken: deque[tuple[int, Future[None]]] = deque()  # by where they start, counted without wrapping
+        self._start = self._end = 0
+
+    def take(self, length: int, dtype: str) -> Tensor:
+        if self._ring is None:
+            (self._ring,) = host_memory.zeros([self._length], dtype, Copied.EACH_BUCKET)
+        room = -self._end % self._length
+        self._start = self._end + (room if room < length else 0)
+        self._end = self._start + length
+        while self._taken and self._taken[0][0] < self._end - self._length:
+            with self._link.meter.waiting():
+                self._taken.popleft()[1].result()
+        return tensors.view(self._ring, self._start % self._length, length)
+
+    def free_after(self, job: Future[None]) -> None:
+        self._taken.append((self._start, job))
+
+
+def _let_go(transfers: list[Transfer], gradient: Tensor) -> None:
+    """The gradient is held until now: the backward pass overwrites a tensor that nobody holds, whatever its views."""
+    for transfer in transfers:
+        transfer.precede_compute()
+
+
+def _add_when_down(transfer: Transfer, target: Tensor, landing: Tensor, first: bool) -> None:
+    transfer.watch()
+    _add(target, landing, first=first)
+
+
+def _add(target: Tensor, values: Tensor, *, first: bool) -> None:
     into_dtype, values_dtype = tensors.dtype_name(target.dtype), tensors.dtype_name(values.dtype)
     add_loop.add(target.data_ptr(), into_dtype, values.data_ptr(), values_dtype, values.shape[0], first)

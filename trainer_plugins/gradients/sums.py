@@ -2,6 +2,8 @@
 
 from typing import Protocol
 
+import numpy as np
+
 from trainer_plugins.compat import grads
 from trainer_plugins.compat.tensors import Tensor, flat
 from trainer_plugins.memory.columns import Blocks
@@ -25,6 +27,13 @@ class Sums(Protocol):
     def clear(self) -> None: ...
 
     def multiply(self, factor: float) -> None: ...
+
+    def squares(self) -> np.ndarray | None:
+        """After `finish`: the squared norm of each of the layout's rows, or NaN where it is not known."""
+        return None
+
+    def forget_squares(self) -> None:
+        return
 
 
 class DeviceSums(Sums):

@@ -48,6 +48,12 @@ class TakenGradients(Gradients):
         for index in np.flatnonzero(present) if self.column.whole else ():
             self.sums.include(self.layout.places[index])
 
+    def known_squares(self) -> np.ndarray | None:
+        return self.sums.squares()
+
+    def end_step(self) -> None:
+        self.sums.forget_squares()
+
     def show(self, index: int) -> None:
         if self.held[index] and index not in self._loans and grads.of(self.params[index]) is None:
             self._loans.lend(index, self._read(index))
@@ -108,6 +114,7 @@ class TakenGradients(Gradients):
         return self._link.to_host(self.column.view(self.layout.places[index]))
 
     def _write(self, index: int, values: Tensor) -> None:
+        self.sums.forget_squares()
         self._link.copy(self.column.view(self.layout.places[index]), values)
 
     def _on_gradient(self, index: int) -> None:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -10,6 +11,8 @@ import numba
 import numpy as np
 from numba import types
 from numba.extending import intrinsic
+
+from trainer_plugins.host import thread_count
 
 _ELEMENTS_PER_THREAD = 1 << 17  # with fewer, waking the thread costs more than it saves
 _BATCH_ELEMENTS = 1 << 18  # cores that alternate in shorter runs defeat the prefetcher
@@ -19,7 +22,14 @@ _TAKEN, _FINISHED, _ROWS, _BATCH = range(4)  # the fields of a cursor
 
 def kernel(*fastmath: str) -> Callable[..., Any]:
     """Compiles on first use, caches on disk and releases the GIL. NaN and infinity keep their meaning."""
-    return numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract", *fastmath})
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        compiled = numba.njit(nogil=True, error_model="numpy", fastmath={"contract", *fastmath})(function)
+        with suppress(RuntimeError):  # no folder can be written, so each process compiles for itself
+            compiled.enable_caching()
+        return compiled
+
+    return decorate
 
 
 @intrinsic
@@ -45,16 +55,6 @@ def _ends_soon(cursor: Any) -> bool:
         if _fetch_add(cursor, _FINISHED, 0) == cursor[_ROWS]:
             return True
     return False
-
-
-def thread_count() -> int:
-    """The cores that the process may run on, shared among the ranks of this machine."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // local_ranks())
-
-
-def local_ranks() -> int:
-    return int(os.environ.get("PADDLE_LOCAL_SIZE", "1"))
 
 
 @cache

@@ -16,6 +16,7 @@ from trainer_plugins import dtypes, mapped
 from trainer_plugins.compat import tensors
 from trainer_plugins.memory import scratch
 from trainer_plugins.memory.columns import Blocks, Column, Window
+from trainer_plugins.memory.host_memory import Copied
 from trainer_plugins.memory.link import Link
 from trainer_plugins.memory.stores import Store
 from trainer_plugins.planning.depths import DISK_WINDOWS
@@ -31,7 +32,7 @@ class DiskStore(Store):
 
     resident = False
 
-    def __init__(self, layout: Layout, slots: Sequence[SlotSpec], link: Link, directory: str) -> None:
+    def __init__(self, layout: Layout, slots: Sequence[SlotSpec], link: Link, directory: str, copied: Copied) -> None:
         self._slots, self._link, self._directory = slots, link, directory
         self._starts = [0, *accumulate(layout.lengths(whole=False))]
         needed = self._starts[-1] * sum(slot.element_bytes for slot in slots)
@@ -43,7 +44,10 @@ class DiskStore(Store):
             blocks = np.split(values, [start * slot.width for start in self._starts[1:-1]])
             self.columns[slot.name] = Blocks([tensors.from_array(block) for block in blocks], width=slot.width)
         self._windows = [
-            [link.staging.buffer(("disk", turn, s.name), layout.largest_share * s.width, s.dtype) for s in slots]
+            [
+                link.staging.buffer(("disk", turn, s.name), layout.largest_share * s.width, s.dtype, copied)
+                for s in slots
+            ]
             for turn in range(min(DISK_WINDOWS, len(layout.buckets)))
         ]
         # The threads never touch a tensor.

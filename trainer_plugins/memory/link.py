@@ -4,57 +4,59 @@ from collections.abc import Iterable
 
 import paddle
 
-from trainer_plugins.compat import devices, tensors
-from trainer_plugins.compat.devices import Event, Stream
+from trainer_plugins.compat import devices, streams, tensors
+from trainer_plugins.compat.streams import Event, Mark, Stream
 from trainer_plugins.compat.tensors import Tensor
-from trainer_plugins.log import logger
 from trainer_plugins.memory.meter import Meter
 from trainer_plugins.memory.staging import Staging
+from trainer_plugins.memory.worker import Worker
 
-Pairs = list[tuple[Tensor, Tensor]]  # target and source
+Pairs = list[tuple[Tensor, Tensor]]  # target and source, both contiguous
 
 
 class Transfer:
-    """Copies under way. It keeps their tensors alive, and the event they wait for: dropping that may block."""
+    """Copies under way. It keeps their tensors alive until one of the two waits."""
 
-    def __init__(self, event: Event | None, held: object, meter: Meter) -> None:
-        self._event, self._held, self._meter = event, held, meter
+    def __init__(self, end: Mark | None, held: object, meter: Meter) -> None:
+        self._end, self._held, self._meter = end, held, meter
 
     def wait(self) -> None:
         """Blocks the host until the copies have ended."""
-        if self._event is not None and self._held is not None:
+        if self._end is not None:
             with self._meter.waiting():
-                self._event.synchronize()
-            self._held = None
-            self._meter.transfer_ends()
+                self.watch()
+            self._let_go()
+            self._end = None
 
     def precede_compute(self) -> None:
-        """Makes the kernels launched from now on wait for the copies."""
+        """Makes the kernels launched from now on wait for the copies. The caller keeps the host's side alive."""
+        if self._end is not None and self._held is not None:
+            streams.compute_stream().wait_event(self._end.event)
+            self._let_go()
+
+    def watch(self) -> None:
+        """Blocks a worker until the copies have ended."""
+        if end := self._end:
+            streams.wait_for(end.event)
+
+    def _let_go(self) -> None:
         if self._held is not None:
-            devices.compute_stream().wait_event(self._event)
+            self._held = None
+            self._meter.transfer_ends()
 
 
 class Link:
     def __init__(self, limit: int) -> None:
         self.limit = limit  # the most bytes that one copy moves
         self.remote = devices.kind() != "cpu"  # on the CPU, the host is the device
-        self.pinning = devices.can_pin()
-        self.meter, self.staging = Meter(), Staging(self.host_zeros)
+        self.meter, self.staging, self.worker = Meter(), Staging(), Worker()
         self._streams: dict[str, Stream] = {}
         self._latest: dict[str, Transfer] = {}
+        self._events: list[Event] = []
 
-    def host_zeros(self, length: int, dtype: str) -> Tensor:
-        buffer = devices.host_zeros(length, dtype)
-        if self.pinning:
-            try:
-                return devices.pinned(buffer)
-            except (MemoryError, OSError, RuntimeError) as error:
-                self.pinning = False
-                logger.warning("Could not pin host memory; going on unpinned, with slower transfers. %s", error)
-        return buffer
-
-    def zeros(self, length: int, dtype: str, *, on_host: bool = False) -> Tensor:
-        return self.host_zeros(length, dtype) if on_host or not self.remote else paddle.zeros([length], dtype)
+    def zeros(self, length: int, dtype: str) -> Tensor:
+        """On the device."""
+        return paddle.zeros([length], dtype) if self.remote else devices.host_zeros(length, dtype)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         """Copies between any two places. Whoever reads the target next, host or kernel, sees the copy."""
@@ -77,37 +79,41 @@ class Link:
         self.copy(result, tensor)
         return result
 
-    def mark(self) -> Event | None:
-        """An event after every kernel launched so far."""
-        return devices.compute_stream().record_event() if self.remote else None
+    def mark(self) -> Mark | None:
+        """The point after every kernel launched so far."""
+        return Mark(streams.compute_stream(), self._events) if self.remote else None
 
-    def download(self, pairs: Pairs, after: Event | None) -> Transfer:
+    def download(self, pairs: Pairs, after: Mark | None) -> Transfer:
         return self._start("down", pairs, after)
 
-    def upload(self, pairs: Pairs, after: Event | None) -> Transfer:
+    def upload(self, pairs: Pairs, after: Mark | None) -> Transfer:
         return self._start("up", pairs, after)
 
     def drain(self) -> None:
         """Waits for every copy."""
         wait_for(self._latest.values())
 
-    def _start(self, direction: str, pairs: Pairs, after: Event | None) -> Transfer:
-        if not pairs:
+    def _start(self, direction: str, pairs: Pairs, after: Mark | None) -> Transfer:
+        if not pairs or after is None:
+            for target, source in pairs:
+                self.copy(target, source)
             return Transfer(None, None, self.meter)
         if direction not in self._streams:
-            self._streams[direction] = devices.new_stream()
+            self._streams[direction] = Stream()
         stream = self._streams[direction]
-        stream.wait_event(after)
+        stream.wait_event(after.event)
         self.meter.transfer_begins()
-        size = sum(tensors.count(source) * source.element_size() for _, source in pairs)
-        if direction == "up":
-            self.meter.to_device_bytes += size
-        else:
-            self.meter.to_host_bytes += size
-        with devices.on_stream(stream):
-            for target, source in pairs:
-                tensors.copy(target, source, self.limit, blocking=False)
-        self._latest[direction] = Transfer(stream.record_event(), (pairs, after), self.meter)
+        for target, source in pairs:
+            target, source = tensors.local(target), tensors.local(source)
+            size = tensors.size(source)
+            if size != tensors.size(target):
+                raise ValueError(f"Cannot copy {size} bytes into {tensors.size(target)}.")
+            streams.copy(target, source, size, max(1, self.limit), stream)
+            if direction == "up":
+                self.meter.to_device_bytes += size
+            else:
+                self.meter.to_host_bytes += size
+        self._latest[direction] = Transfer(Mark(stream, self._events), pairs, self.meter)
         return self._latest[direction]
 
 

@@ -52,6 +52,13 @@ class State:
             return tensors.from_array(self.powers[slot.name][param : param + 1])
         return self._small[param][slot.name]
 
+    def is_loose(self, slot: Slot) -> bool:
+        """Whether the slot is a tensor of its own, to which the operator may give other memory."""
+        return not slot.width and slot.name not in self.powers
+
+    def replace_loose(self, param: int, slot: Slot, tensor: Tensor) -> None:
+        self._small[param][slot.name] = tensor
+
     def view(self, param: int, slot: Slot) -> Tensor:
         """A slot that is not sharded, in its stock shape, with no copy."""
         if not slot.width:

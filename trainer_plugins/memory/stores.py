@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
+from trainer_plugins.memory import host_memory
 from trainer_plugins.memory.columns import Blocks, Column
+from trainer_plugins.memory.host_memory import Copied
 from trainer_plugins.memory.link import Link
 from trainer_plugins.planning.layout import Bucket, Layout
 from trainer_plugins.planning.specs import SlotSpec
@@ -32,11 +34,13 @@ class MemoryStore(Store):
 
     resident = True
 
-    def __init__(self, layout: Layout, slots: Sequence[SlotSpec], link: Link, *, on_host: bool) -> None:
-        lengths = layout.lengths(whole=False)
-        self.columns = {
-            slot.name: Blocks(
-                [link.zeros(n * slot.width, slot.dtype, on_host=on_host) for n in lengths], width=slot.width
-            )
-            for slot in slots
-        }
+    def __init__(self, layout: Layout, slots: Sequence[SlotSpec], link: Link, copied: Copied | None) -> None:
+        """State on the host says how often it is `copied`."""
+        self.columns = {}
+        for slot in slots:
+            lengths = [length * slot.width for length in layout.lengths(whole=False)]
+            if copied is None:
+                buffers = [link.zeros(length, slot.dtype) for length in lengths]
+            else:
+                buffers = host_memory.zeros(lengths, slot.dtype, copied)
+            self.columns[slot.name] = Blocks(buffers, width=slot.width)

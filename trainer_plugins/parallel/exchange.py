@@ -8,6 +8,8 @@ import numpy as np
 from trainer_plugins.compat.collectives import Ranks
 from trainer_plugins.memory.link import Link
 from trainer_plugins.parallel.averaging import Averager
+from trainer_plugins.parallel.data_parallel import Parallel
+from trainer_plugins.parallel.early_averaging import EarlyAveraging
 from trainer_plugins.parallel.schedule import Request, Schedule
 from trainer_plugins.updates.lane import Lane
 
@@ -63,8 +65,20 @@ class Exchange:
     def before_adding(self) -> None:
         """A backward pass is about to add to the gradients."""
 
+    def before_gradient(self, lane: Lane, index: int) -> None:
+        """The backward pass is about to add to one parameter's gradient."""
+
+    def keep_local(self, lane: Lane, index: int) -> None:
+        """The user's code touches this rank's own gradient of a parameter."""
+
+    def finish(self) -> None:
+        """Makes the kernels launched from now on wait for the averages that were started early."""
+
+    def release(self) -> None:
+        """Training has ended."""
+
     def cleared(self) -> None:
-        """So have the gradients been."""
+        """The gradients have been cleared."""
 
     def counts(self, lane: Lane) -> bool:
         """Whether this rank adds the lane's norms to the totals."""
@@ -82,18 +96,31 @@ class Exchange:
 
 class RankExchange(Exchange):
     def __init__(
-        self, lanes: Sequence[Lane], schedule: Schedule, link: Link, splits: Mapping[str, Ranks], *, sharded: bool
+        self,
+        lanes: Sequence[Lane],
+        schedule: Schedule,
+        parallel: Parallel,
+        link: Link,
+        splits: Mapping[str, Ranks],
+        *,
+        sharded: bool,
     ) -> None:
         super().__init__(splits)
         self._schedule, self.sharded, self.count = schedule, sharded, schedule.ranks.count
         self._lanes, self._ranks = lanes, schedule.ranks
         self._averagers = {lane: Averager(lane, self._ranks, link) for lane in lanes if lane.traits.level < 2}
+        self._early = {
+            lane: EarlyAveraging(lane, averager, schedule, parallel)
+            for lane, averager in self._averagers.items()
+            if link.remote and not lane.gradients.taken
+        }
 
     def job(self, method: Callable[..., None]) -> Job:
         return Job(method, self._schedule)
 
     def meet(self, edited: Sequence[Edited] = ()) -> None:
         everyone = self._schedule.values([number for number, values in enumerate(edited) if values.has_edits()])
+        self.finish()
         for number in sorted(set().union(*everyone)):
             edited[number].commit()
 
@@ -104,16 +131,38 @@ class RankExchange(Exchange):
     def reduce(self, present: Sequence[np.ndarray], *, whole: bool = False) -> None:
         for lane, active in zip(self._lanes, present, strict=True):
             lane.gradients.include(active)
+            if lane in self._early:
+                self._early[lane].end_pass()
             if lane in self._averagers:
                 self._averagers[lane].average(active, whole=whole)
 
     def before_adding(self) -> None:
         for averager in self._averagers.values():
             averager.before_adding()
+        for early in self._early.values():
+            early.end_pass()
+
+    def before_gradient(self, lane: Lane, index: int) -> None:
+        if lane in self._early:
+            self._early[lane].before_gradient(index)
+
+    def keep_local(self, lane: Lane, index: int) -> None:
+        if lane in self._early:
+            self._early[lane].keep_local(index)
+
+    def finish(self) -> None:
+        for averager in self._averagers.values():
+            averager.finish()
+
+    def release(self) -> None:
+        for early in self._early.values():
+            early.is_on = False
 
     def cleared(self) -> None:
         for averager in self._averagers.values():
             averager.reset()
+        for early in self._early.values():
+            early.cleared()
 
     def counts(self, lane: Lane) -> bool:
         return super().counts(lane) and (not self.sharded or lane.layout.ranks > 1 or self._ranks.rank == 0)

@@ -1,20 +1,23 @@
 """Level 2: a block's gradients are reduced as soon as all have arrived, and each rank keeps its share."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from trainer_plugins.compat import grads, tensors
+from trainer_plugins.compat import devices, grads, tensors
+from trainer_plugins.compat.collectives import Task
 from trainer_plugins.compat.fleet import Syncing
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.gradients.gradients import Expected
 from trainer_plugins.gradients.sums import Sums
 from trainer_plugins.gradients.taken_gradients import TakenGradients
+from trainer_plugins.memory.in_flight import InFlight
 from trainer_plugins.memory.link import Link
 from trainer_plugins.parallel.fingerprints import Fingerprint, fingerprint, is_multiple
 from trainer_plugins.parallel.schedule import Request, Schedule
 from trainer_plugins.parallel.sharded_values import ShardedValues
-from trainer_plugins.planning.layout import Layout
+from trainer_plugins.planning.layout import Bucket, Layout
 
 
 class ShardedGradients(TakenGradients):
@@ -41,7 +44,16 @@ class ShardedGradients(TakenGradients):
         self._read_early: dict[int, Fingerprint] = {}  # gradients that were shown before the last micro-batch
         self._waiting: dict[int, Tensor] = {}
         self._arrived = np.zeros(len(self.params), bool)
-        self._in_pass = False
+        self._in_pass, self._under_way = False, InFlight()
+
+    def collect(self) -> np.ndarray:
+        self._under_way.finish()
+        return super().collect()
+
+    def apply_scale(self) -> None:
+        if self.scale.factor != 1:
+            self._under_way.finish()
+        super().apply_scale()
 
     def flush(self) -> None:
         super().flush()
@@ -50,6 +62,7 @@ class ShardedGradients(TakenGradients):
         self._arrived[:] = self._in_pass = False
 
     def clear(self, *, set_to_zero: bool) -> None:
+        self._under_way.finish()
         super().clear(set_to_zero=set_to_zero)
         self._waiting.clear()
         self._values.edits.clear()
@@ -59,6 +72,7 @@ class ShardedGradients(TakenGradients):
         return self._values.has_edits()
 
     def commit(self) -> None:
+        self.sums.forget_squares()
         for index in self._values.edits:
             for bucket in self.layout.buckets_of[self.layout.places[index].block]:
                 self.sums.include(bucket.share)
@@ -112,9 +126,17 @@ class ShardedGradients(TakenGradients):
             self._waiting.pop(number) if number in self._waiting else self._link.zeros(block.size, self.expected.form)
         )
         grads.scaled(values, 1 / ranks.count)  # before the sum, which could overflow fp16
-        for bucket in self.layout.buckets_of[number]:
-            whole = tensors.view(values, bucket.whole.start, bucket.whole.length)
-            self.sums.add(bucket.share, ranks.reduce_scatter(whole))
+        started = []
+        with devices.stage("reduce gradients"):
+            for bucket in self.layout.buckets_of[number]:
+                whole = tensors.view(values, bucket.whole.start, bucket.whole.length)
+                started.append((bucket, *ranks.start_reduce_scatter(whole)))
+        self._under_way.add(block.size, partial(self._keep, started))
+
+    def _keep(self, started: list[tuple[Bucket, Task, Tensor]]) -> None:
+        for bucket, task, part in started:
+            task.precede_compute()
+            self.sums.add(bucket.share, part)
 
 
 def changed_too_early(name: str) -> RuntimeError:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import paddle
 
 from trainer_plugins.compat import tensors
+from trainer_plugins.compat.collectives import Task
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.memory.columns import Blocks
 from trainer_plugins.memory.link import Link
@@ -20,12 +21,17 @@ class _Gathering(Pending[Tensor]):
     def __init__(self, arrived: Callable[[Tensor], None]) -> None:
         self._arrived = arrived
 
-    def start(self, whole: Tensor) -> None:
-        self._whole = whole
+    def start(self, whole: Tensor, tasks: list[Task]) -> None:
+        self._whole, self._tasks = whole, tasks
 
     def wait(self) -> Tensor:
+        self.cancel()
         self._arrived(self._whole)
         return self._whole
+
+    def cancel(self) -> None:
+        for task in self._tasks:
+            task.precede_compute()
 
 
 class WeightShards(WeightSource):
@@ -56,16 +62,23 @@ class WeightShards(WeightSource):
         self.values.store(param, values)
 
     def _serve(self, request: Request, block: int) -> None:
-        whole = self._gather(block)
         if request.own:
-            self._asked.pop(block).start(whole)
+            self._asked.pop(block).start(*self._start(block))
+        else:
+            self._gather(block)
 
     def _gather(self, block: int) -> Tensor:
-        whole = paddle.empty([self._layout.blocks[block].size], self.column.dtype)
+        whole, tasks = self._start(block)
+        for task in tasks:
+            task.precede_compute()
+        return whole
+
+    def _start(self, block: int) -> tuple[Tensor, list[Task]]:
+        whole, tasks = paddle.empty([self._layout.blocks[block].size], self.column.dtype), []
         for bucket in self._layout.buckets_of[block]:
             target = tensors.view(whole, bucket.whole.start, bucket.whole.length)
-            self._schedule.ranks.all_gather(target, self.column.view(bucket.share))
-        return whole
+            tasks.append(self._schedule.ranks.start_all_gather(target, self.column.view(bucket.share)))
+        return whole, tasks
 
     def _show_edits(self, block: int, whole: Tensor) -> None:
         for param in self._layout.blocks[block].params if self.values.edits else ():

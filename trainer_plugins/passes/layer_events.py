@@ -1,13 +1,15 @@
 """The events of a model's forward and backward passes, layer by layer."""
 
 import dataclasses
+import sys
 from functools import partial
 from typing import Protocol
 
-import paddle
 from paddle.nn import Layer
 
 from trainer_plugins.compat import layer_hooks, layers
+from trainer_plugins.compat.callers import Caller
+from trainer_plugins.compat.hook_errors import remembering
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.patches import Patches
 
@@ -25,30 +27,24 @@ class BackwardListener(Protocol):
 
 
 class PassListener(Protocol):
-    def before_layer(self, layer: Layer) -> None: ...
+    def before_layer(self, layer: Layer, call: Caller) -> None:
+        """If `call` ends with no `after_layer`, the layer has raised an exception."""
 
     def after_layer(self, layer: Layer, outputs: list[Tensor]) -> BackwardListener | None: ...
 
-    def end_pass(self) -> None:
-        """The model's own forward pass has returned."""
 
-
-def listen(model: Layer, listener: PassListener, patches: Patches) -> None:
+def listen(layer: Layer, listener: PassListener, patches: Patches) -> None:
     def before(layer: Layer, inputs: object) -> None:
-        listener.before_layer(layer)
+        listener.before_layer(layer, Caller(layer, sys._getframe(1)))
 
     def after(layer: Layer, inputs: object, outputs: object) -> None:
-        is_record = dataclasses.is_dataclass(outputs) and not isinstance(outputs, dict)
+        is_record = not isinstance(outputs, Tensor | dict) and dataclasses.is_dataclass(outputs)
         results = list(layers.tensors_in(vars(outputs) if is_record else outputs))
-        backward = listener.after_layer(layer, results)
-        if backward and paddle.is_grad_enabled():
+        if backward := listener.after_layer(layer, results):
             _Call(backward, list(layers.tensors_in(inputs)), results)
-        if layer is model:
-            listener.end_pass()
 
-    for layer in layers.eager_layers(model):
-        layer_hooks.before_forward(layer, before, patches)
-        layer_hooks.after_forward(layer, after, patches)
+    layer_hooks.before_forward(layer, before, patches)
+    layer_hooks.after_forward(layer, after, patches)
 
 
 class _Call:
@@ -65,6 +61,7 @@ class _Call:
         for tensor in sources:
             tensor.register_hook(self._on_input)
 
+    @remembering
     def _on_output(self, number: int, _: Tensor) -> None:
         if not self._begun or number in self._begun:
             self._begun, self._ended = set(), 0

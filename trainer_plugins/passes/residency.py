@@ -1,134 +1,176 @@
-"""Fetches each layer's weights for its forward and its backward pass, and drops them after."""
+"""Keeps each layer's weights on the device for its forward and its backward pass, and drops them after."""
 
-import sys
 import weakref
-from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import NamedTuple, Protocol, TypeVar
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 import paddle
 from paddle.nn import Layer
 
-from trainer_plugins.compat import layer_hooks, layers, references
+from trainer_plugins.compat import absence, callers, grads, interception, layer_hooks, layers
+from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.interception import Effect, ValueKeeper
 from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.passes.fetcher import Fetcher
 from trainer_plugins.passes.layer_events import BackwardListener, PassListener, listen
+from trainer_plugins.passes.lending import Lending, savers
 from trainer_plugins.patches import Patches
-from trainer_plugins.weights.fetched_weights import FetchedWeights
+from trainer_plugins.weights.fetched import Fetched
 
 T = TypeVar("T")
 
 
-class Key(NamedTuple):
-    lane: int
-    block: int
-
-
-class Peers(Protocol):
-    """Whoever a source needs, and who may need this process in turn."""
-
-    def batch(self) -> AbstractContextManager[None]:
-        """The fetches that start inside are asked for together."""
-
-    def touching(self, what: str) -> AbstractContextManager[None]:
-        """Inside, a fetch is for the user's code, of which the peers may know nothing."""
-
-    def end_pass(self) -> None: ...
+@dataclass
+class _Running:
+    call: Caller
+    used: dict[Fetched, int] = field(default_factory=dict)  # with the graph nodes that had saved it before
 
 
 class Residency(PassListener, ValueKeeper):
-    """A block stays whole while a running layer uses it, and from its layer's output gradient to its own.
+    """Weights stay while a running layer uses them, and from their layer's output gradient to their own.
 
     A layer uses its own parameters, and any that it touches. One that is touched with no layer running, by a callback
-    or the loss, is lent: it stays until no variable, view or gradient graph refers to it.
+    or the loss, is lent.
     """
 
-    def __init__(self, model: Layer, lanes: Sequence[FetchedWeights], peers: Peers) -> None:
-        self._lanes, self._peers = lanes, peers
-        self._keys: dict[int, Key] = {}  # by a parameter's `id`
-        self._indices: dict[int, int] = {}
-        for lane, weights in enumerate(lanes):
-            for param, place in zip(weights.params, weights.layout.places, strict=True):
-                self._keys[id(param)], self._indices[id(param)] = Key(lane, place.block), place.param
-            weights.hand_over(self)
-        self._own = {layer: set(self._blocks(layers.used_by(layer))) for layer in layers.eager_layers(model)}
-        self._running: list[set[Key]] = []
-        self._until_gradient: Counter[Key] = Counter()
-        self._until_step: set[Key] = set()
-        self._held: Counter[Key] = Counter()  # by `hold`, and by methods that are running
-        self._lent: dict[Key, dict[int, int]] = {}  # with the references that each parameter had when handed out
-        self._viewed: set[Key] = set()
-        # `astype` and the like may return the parameter itself, in a call that hides how many others refer to it.
-        self._returned: deque[Key] = deque(maxlen=4)
-        self._next_sweep, self._saving = 0, False
+    def __init__(self) -> None:
+        self.roots: list[Layer] = []
+        self.everything: dict[Fetched, None] = {}
+        self.fetcher, self._lending = Fetcher(self.everything), Lending()
+        self._of_tensor: dict[int, Fetched] = {}  # by `id`
+        self._own: dict[Layer, list[Fetched]] = {}
+        self._layers_using: Counter[Fetched] = Counter()
+        self._running: list[_Running] = []
+        self._until_gradient: Counter[Fetched] = Counter()
+        self._until_step: set[Fetched] = set()
+        self._recomputed: set[Fetched] = set()  # their backward pass is about to come
+        self._lingering: set[Fetched] = set()  # unused, but viewed
+        self._hears_gradient: set[Fetched] = set()
+        self._is_backward = self._has_begun_backward = self._saving = False
         self._patches = Patches()
-        listen(model, self, self._patches)
-        for layer, own in self._own.items():
-            if own and not layers.is_compiled(layer):
+
+    def add(self, fetched: Fetched, *, hears_gradients: bool = False) -> None:
+        """Its source has its values. With `hears_gradients`, the caller will call `gradients_done`."""
+        self.everything[fetched] = None
+        self._hears_gradient.update([fetched] * hears_gradients)
+        for param in fetched.params:
+            self._of_tensor[id(param)] = fetched
+            interception.keep_values(param, self)
+            absence.make_absent(param)
+        self.fetcher.forget()
+
+    def remove(self, fetched: Fetched) -> None:
+        """The caller gives the tensors their values, and then calls `include`."""
+        self.fetcher.forget()
+        del self.everything[fetched]
+        self._lending.end(fetched)
+        for found in (self._until_step, self._recomputed, self._lingering, self._hears_gradient):
+            found.discard(fetched)
+        for param in fetched.params:
+            del self._of_tensor[id(param)]
+            interception.keep_values(param, None)
+
+    def find(self, tensor: Tensor) -> Fetched | None:
+        return self._of_tensor.get(id(tensor))
+
+    def include(self, *roots: Layer) -> None:
+        """Listens to these models too, and looks anew at what each layer uses."""
+        below = {layer for root in roots for layer in layers.eager_layers(root) if layer is not root}
+        self.roots = [root for root in dict.fromkeys([*self.roots, *roots]) if root not in below]
+        found = dict.fromkeys(layer for root in self.roots for layer in layers.eager_layers(root))
+        for layer in found:
+            self.watch(layer)
+        self._own = {
+            layer: list(dict.fromkeys(self._fetched(layers.used_by(layer) if layer in found else ())))
+            for layer in self._own
+        }
+        self._layers_using = Counter(fetched for own in self._own.values() for fetched in own)
+
+    def watch(self, layer: Layer) -> None:
+        if layer not in self._own:
+            self._own[layer] = []
+            listen(layer, self, self._patches)
+            if not layers.is_compiled(layer):
                 layer_hooks.watch_attributes(layer, self._hand_out, self._patches)
             layer_hooks.watch_state_dict(layer, self._hand_out_entry, self._patches)
 
-    def before_layer(self, layer: Layer) -> None:
-        if not self._running:
-            self._sweep()
-        self._running.append(set())
+    def before_layer(self, layer: Layer, call: Caller) -> None:
+        if not self._is_in_layer():
+            self._begin_call()
+        self._drop_unused(list(self._lingering))
+        self._running.append(_Running(call))
         self._use(self._own[layer])
 
     def after_layer(self, layer: Layer, outputs: list[Tensor]) -> BackwardListener | None:
-        used = self._running.pop()
-        for tensor in outputs:  # the layer may have returned a parameter itself
-            self._use(self._blocks([tensor]))
-        if not outputs and paddle.is_grad_enabled():  # they are in an object that we cannot look into
-            self._until_step.update(used)
+        self._is_in_layer()
+        used = self._running.pop().used
+        self._use(self._fetched(outputs))  # the layer may have returned a parameter itself
+        if paddle.is_grad_enabled():
+            self._recomputed.update(used if self._is_backward else ())
+            self._until_step.update(() if outputs else used)  # they are in an object that we cannot look into
         self._drop_unused(used)
-        frozen = [key for key in used if self._lanes[key.lane].params[0].stop_gradient]
-        return _Backward(self, used, frozen) if used else None
+        if layer in self.roots and not self._is_backward:
+            self.fetcher.end_pass()
+            self.fetcher.peers.end_pass()
+        if not used or not paddle.is_grad_enabled():
+            return None
+        # Frozen weights get no gradient, and a tied one gets its own much later.
+        early = {f: savers(f) - before for f, before in used.items() if self._layers_using[f] > 1 or _is_frozen(f)}
+        return _Backward(self, list(used), early)
 
-    def end_pass(self) -> None:
-        self._peers.end_pass()
+    def hold_for_gradients(self, needed: list[Fetched]) -> None:
+        needed = [fetched for fetched in needed if fetched in self.everything]
+        self._is_backward = self._has_begun_backward = True
+        self._until_gradient.update(needed)
+        self._drop_unused(list(self._lingering))
+        self.fetcher.for_pass(needed, backward=True)
+        for fetched in needed:
+            if fetched not in self._hears_gradient and not _is_frozen(fetched):
+                self._hears_gradient.add(fetched)
+                identities = list(map(id, fetched.params))
+                grads.after_accumulation(fetched.params, self._after_gradient, identities)
 
-    def hold_for_gradients(self, keys: Collection[Key]) -> None:
-        if self._keys:
-            self._until_gradient.update(keys)
-            self._drop_unused(list(self._viewed))
-            self._fetch(keys)
-
-    def let_go(self, keys: Collection[Key]) -> None:
-        self._until_gradient.subtract(keys)
-        self._drop_unused(keys)
+    def let_go(self, done: list[Fetched]) -> None:
+        self._until_gradient.subtract(fetched for fetched in done if self._until_gradient[fetched] > 0)
+        self._recomputed.difference_update(done)
+        self._drop_unused(done)
 
     def gradients_done(self, param: Tensor) -> None:
-        """Every parameter in the block of `param` has its gradient."""
-        key = self._keys[id(param)]
-        self._until_gradient.pop(key, None)
-        self._drop_unused([key])
+        """Every parameter that comes and goes with `param` has its gradient."""
+        self._after_gradient(id(param))
 
     def around(self, tensor: Tensor, effect: Effect, method: Callable[[], T]) -> T:
-        key, index = self._keys[id(tensor)], self._indices[id(tensor)]
-        weights, let_go = self._lanes[key.lane], self.hold(tensor)
+        fetched, let_go = self._of_tensor[id(tensor)], self._hold(tensor)
         try:
-            weights.expect(index, effect)
+            fetched.expect(tensor, effect)
             result = method()
             if effect is Effect.WRITES:
-                weights.take_home(index)
-            elif not self._running and weights.is_viewed(key.block):
-                weights.expect(index, Effect.SHARES)
+                fetched.after_write(tensor)
+            elif not self._running and fetched.is_viewed():
+                fetched.expect(tensor, Effect.SHARES)
             if result is tensor and effect is Effect.READS:
-                self._returned.append(key)
-            elif effect is Effect.SHARES and isinstance(result, Tensor):  # `detach` gives no view, but the same tensor
-                weakref.finalize(result, self.hold(tensor))
+                self._lending.returned.append(fetched)
+            elif effect is Effect.SHARES and isinstance(result, Tensor) and result is not tensor:
+                weakref.finalize(result, self._hold(tensor))  # `detach` gives no view, but the same tensor
             return result
         finally:
             let_go()
 
     def read(self, tensor: Tensor, start: int, length: int) -> Tensor:
-        return self._lanes[self._keys[id(tensor)].lane].source.read(self._indices[id(tensor)], start, length)
+        return self._of_tensor[id(tensor)].read(tensor, start, length)
 
     def hold(self, tensor: Tensor) -> Callable[[], None]:
-        key = self._touch(id(tensor))
-        self._held[key] += 1
-        return lambda: self._held.subtract([key])
+        let_go = self._hold(tensor)
+        self._of_tensor[id(tensor)].expect(tensor, Effect.SHARES)
+        return let_go
+
+    def _hold(self, tensor: Tensor) -> Callable[[], None]:
+        fetched, held = self._touch(id(tensor)), self._lending.held
+        held[fetched] += 1
+        return lambda: held.subtract([fetched])
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -139,109 +181,123 @@ class Residency(PassListener, ValueKeeper):
         finally:
             self._saving = before
 
-    def begin_step(self) -> None:
-        """The passes are over. Blocks that other code still refers to stay, and `end_step` brings them up to date."""
-        self._running.clear()
-        self._until_gradient.clear()
-        self._until_step.clear()
-        self._returned.clear()
-        self._sweep()
-        for lane, weights in enumerate(self._lanes):
-            self._drop_unused([Key(lane, block) for block in weights.present_blocks()])
-            weights.keep_changes()
+    def settle(self) -> None:
+        """The passes are over. Weights that other code still refers to stay, and `refresh` brings them up to date."""
+        for found in (self._running, self._until_gradient, self._until_step, self._recomputed, self._lending.returned):
+            found.clear()
+        self.fetcher.end_pass()
+        self._lending.end_unused()
+        self._drop_unused(self.everything)
+        for fetched in self.everything:
+            fetched.keep_changes()
 
-    def end_step(self) -> None:
-        for weights in self._lanes:
-            weights.refresh()
-        self._peers.end_pass()
+    def refresh(self) -> None:
+        for fetched in self.everything:
+            if fetched.is_present:
+                fetched.refresh()
+        self.fetcher.peers.end_pass()
+
+    def sweep(self) -> None:
+        """Drops what was lent and is no longer referred to."""
+        self._drop_unused([*self._lending.end_unused(), *self._lingering])
 
     def release(self) -> None:
+        """Once nothing is left to fetch."""
         self._patches.undo()
-        self._keys.clear()
-        self._lent.clear()
-        self._viewed.clear()
+        self._own.clear()
+        self.roots.clear()
 
-    def _blocks(self, values: Iterable[Tensor]) -> list[Key]:
-        return [self._keys[id(value)] for value in values if id(value) in self._keys]
+    def _fetched(self, values: Iterable[Tensor]) -> list[Fetched]:
+        return [self._of_tensor[id(value)] for value in values if id(value) in self._of_tensor]
 
-    def _use(self, keys: Collection[Key]) -> None:
-        (self._running[-1] if self._running else self._until_step).update(keys)
-        self._fetch(keys)
+    def _is_in_layer(self) -> bool:
+        """Calls that an exception has ended are forgotten."""
+        while self._running and not self._running[-1].call.is_running():
+            self._lingering.update(self._running.pop().used)
+        return bool(self._running)
 
-    def _fetch(self, keys: Collection[Key], touched: str | None = None) -> None:
-        if missing := sorted(key for key in keys if not self._lanes[key.lane].has(key.block)):
-            with self._peers.touching(touched) if touched else nullcontext(), self._peers.batch():
-                for key in missing:
-                    self._lanes[key.lane].start(key.block)
-            for key in missing:
-                self._lanes[key.lane].wait(key.block)
+    def _begin_call(self) -> None:
+        """With no layer running, one is called: for a forward pass, or to be recomputed in a backward pass."""
+        self._is_backward = callers.backward_pass() is not None
+        if self._has_begun_backward:
+            self._has_begun_backward = False
+            self._lingering.update(self._recomputed, () if self._is_backward else self._until_gradient)
+            self._recomputed.clear()
+            if not self._is_backward:
+                self._until_gradient.clear()
+        self.sweep()
 
-    def _touch(self, identity: int) -> Key:
-        key = self._keys[identity]
-        if self._running:
-            self._use([key])
+    def _after_gradient(self, identity: int) -> None:
+        if fetched := self._of_tensor.get(identity):
+            self._until_gradient.pop(fetched, None)
+            self.let_go([fetched])
+
+    def _use(self, needed: list[Fetched]) -> None:
+        if not needed:
+            return
+        if not self._running:
+            self._until_step.update(needed)
         else:
-            weights = self._lanes[key.lane]
-            if not weights.has(key.block) and len(self._lent) >= self._next_sweep:
-                self._sweep()
-            self._fetch([key], touched=weights.params[self._indices[identity]].name)
-            self._lent.setdefault(key, {})
-        return key
+            used = self._running[-1].used
+            used.update({fetched: savers(fetched) for fetched in needed if fetched not in used})
+        self.fetcher.for_pass(needed, backward=self._is_backward)
+
+    def _touch(self, identity: int) -> Fetched:
+        fetched = self._of_tensor[identity]
+        if not self._is_in_layer():
+            if not fetched.is_present and self._lending.is_due:
+                self.sweep()
+            self.fetcher.for_user(fetched, next(param.name for param in fetched.params if id(param) == identity))
+            self._lending.lend(fetched)
+        elif fetched not in self._running[-1].used:
+            self._use([fetched])
+        return fetched
 
     def _hand_out(self, identity: int) -> None:
-        """Other code is about to get the parameter itself, and may give it to any operator."""
-        if identity in self._keys:
-            key, index = self._touch(identity), self._indices[identity]
+        """Other code is about to get the tensor itself, and may give it to any operator."""
+        if identity in self._of_tensor:
+            fetched = self._touch(identity)
             if not self._running:
-                now = self._references(key, index)
-                self._lent[key][index] = min(now, self._lent[key].get(index, now))
+                # Some operators, such as collectives, write to a tensor and leave no trace.
+                fetched.expect(next(param for param in fetched.params if id(param) == identity), Effect.SHARES)
+                self._lending.hand_out(fetched, identity)
 
     def _hand_out_entry(self, identity: int) -> None:
         if not self._saving:
             self._hand_out(identity)
 
-    def _references(self, key: Key, index: int) -> int:
-        return sys.getrefcount(self._lanes[key.lane].params[index])
-
-    def _is_referred_to(self, key: Key) -> bool:
-        if key in self._returned or any(
-            self._references(key, index) > count for index, count in self._lent[key].items()
-        ):
-            return True
-        weights = self._lanes[key.lane]
-        params = (weights.params[index] for index in weights.layout.blocks[key.block].params)
-        return any(references.owners_of_tensor(param) > 1 for param in params)
-
-    def _sweep(self) -> None:
-        """Ends the loans that are over. The more of them last, the less often this looks."""
-        over = [key for key in self._lent if not self._held[key] and not self._is_referred_to(key)]
-        for key in over:
-            del self._lent[key]
-        self._drop_unused([*over, *self._viewed])
-        self._next_sweep = len(self._lent) * 9 // 8
-
-    def _drop_unused(self, keys: Iterable[Key]) -> None:
-        for key in keys:
-            weights = self._lanes[key.lane]
-            in_use = self._until_gradient[key] > 0 or self._held[key] or key in self._until_step or key in self._lent
-            if in_use or any(key in frame for frame in self._running) or not weights.has(key.block):
+    def _drop_unused(self, candidates: Iterable[Fetched]) -> None:
+        for fetched in candidates:
+            self._lingering.discard(fetched)
+            if not fetched.is_present or self._is_in_use(fetched) or fetched not in self.everything:
                 continue
-            if weights.is_viewed(key.block):  # the view keeps its memory anyway, and may yet be written to
-                self._viewed.add(key)
+            if fetched.is_viewed():  # the view keeps its memory anyway, and may yet be written to
+                self._lingering.add(fetched)
             else:
-                self._viewed.discard(key)
-                weights.drop(key.block)
+                fetched.drop()
+
+    def _is_in_use(self, fetched: Fetched) -> bool:
+        is_awaited = self._until_gradient[fetched] > 0 or fetched in self._until_step or fetched in self._recomputed
+        return is_awaited or fetched in self._lending or any(fetched in running.used for running in self._running)
+
+
+def _is_frozen(fetched: Fetched) -> bool:
+    return fetched.params[0].stop_gradient
 
 
 class _Backward(BackwardListener):
-    """Frozen weights get no gradient: they are done with when the layer's inputs have theirs."""
+    """`early` has the weights that can go when the layer's inputs have their gradients, if the call's graph is done.
 
-    def __init__(self, residency: Residency, used: set[Key], frozen: list[Key]) -> None:
-        self._residency, self._used, self._frozen = residency, used, frozen
-        self.wants_end = bool(frozen)
+    For each it says how many of the graph's nodes have saved it.
+    """
+
+    def __init__(self, residency: Residency, used: list[Fetched], early: dict[Fetched, int]) -> None:
+        self._residency, self._used, self._early = residency, used, early
+        self.wants_end = bool(early)
 
     def begin(self) -> None:
         self._residency.hold_for_gradients(self._used)
+        self._when_done = {fetched: savers(fetched) - nodes for fetched, nodes in self._early.items()}
 
     def end(self) -> None:
-        self._residency.let_go(self._frozen)
+        self._residency.let_go([fetched for fetched, left in self._when_done.items() if savers(fetched) <= left])

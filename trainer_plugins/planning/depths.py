@@ -1,7 +1,23 @@
 """How much is under way at once. The pipelines keep to these, and footprints count with them."""
 
+from collections.abc import Sequence
+
+import numpy as np
+
 PIPELINE_ELEMENTS = 1 << 20  # enough to outweigh the Python around a bucket, and few enough to stay in the cache
 PIPELINE_BUCKETS = 24  # nothing hides the first download and the last upload, so each should be a small part
 UPDATE_WINDOWS = 3  # one bucket comes down while one is updated and one goes up
 DISK_WINDOWS = 4  # the device update keeps three buckets open while a fourth is written
-GRADIENT_COPIES = 4  # each keeps its gradient on the device
+_LANDING_BLOCKS, _LANDING_BUCKETS, _LANDING_SHARE = 3, 32, 16
+
+
+def landing_elements(largest_block: int, capacity: int, total: int) -> int:
+    """Where gradients come down to be added: room for a few blocks, so that the backward pass seldom waits."""
+    piece = min(largest_block, capacity)
+    return max(2 * piece, min(_LANDING_BLOCKS * largest_block, _LANDING_BUCKETS * capacity, total // _LANDING_SHARE))
+
+
+def ahead(sizes: Sequence[int]) -> int:
+    """How much of blocks with these sizes is fetched ahead of use: twice the size that half of all their bytes have."""
+    ordered = np.sort(sizes)
+    return 2 * int(ordered[np.searchsorted(ordered.cumsum(), ordered.sum() / 2)]) if len(sizes) else 0

@@ -1,9 +1,10 @@
 """The bytes that a plan takes on each tier of one rank, activations aside."""
 
+from collections import deque
 from typing import NamedTuple
 
 from trainer_plugins import dtypes
-from trainer_plugins.planning.depths import DISK_WINDOWS, GRADIENT_COPIES, UPDATE_WINDOWS
+from trainer_plugins.planning.depths import DISK_WINDOWS, UPDATE_WINDOWS, ahead, landing_elements
 from trainer_plugins.planning.planner import LanePlan, Plan, Tier
 from trainer_plugins.planning.specs import SPARSE, ParamSpec
 
@@ -70,22 +71,25 @@ def _in_backward(plan: Plan) -> int:
     largest = max(spec.size for spec in trained)
     fresh = max(spec.size * (3 if spec.tied else 1) for spec in trained)  # two gradients, and then their sum
     if placement.sharding is None or placement.level < 2:
-        leaving = _leaving(trained, bucket, again=placement.accumulates) if placement.offloads_gradients else 0
+        leaving = _leaving(trained, again=placement.accumulates) if placement.offloads_gradients else 0
         return size * max(fresh, leaving)
-    reduced = bucket // placement.sharding.ranks * (GRADIENT_COPIES if placement.offloads_gradients else 1)
+    reduced = _leaving(trained, again=False) // placement.sharding.ranks + largest  # the blocks under way
     if placement.level == 3:  # one layer's weights, and its block of gradients
-        return size * (largest + max(fresh, 2 * largest) + reduced)
+        return size * (largest + max(fresh, 2 * largest) + reduced + ahead([spec.size for spec in trained]))
     unfinished = min(sum(spec.size for spec in trained), max(largest, bucket) + 2 * bucket)
     return size * (max(fresh, largest + unfinished) + reduced)
 
 
-def _leaving(specs: list[ParamSpec], bucket: int, *, again: bool) -> int:
-    """The most elements of gradients that are on the device together, when each stays until its copies have ended."""
-    copies: list[ParamSpec] = []  # the gradient that each of the latest belongs to
-    most = 0
+def _leaving(specs: list[ParamSpec], *, again: bool) -> int:
+    """The most elements of gradients that are on the device together, by the rule of `InFlight`."""
+    under_way: deque[int] = deque()
+    most = total = 0
     for spec in specs[::-1] * (1 + again):
-        most = max(most, spec.size + sum({id(other): other.size for other in copies}.values()))
-        copies = [*copies, *[spec] * -(-spec.size // bucket)][-GRADIENT_COPIES:]
+        under_way.append(spec.size)
+        total += spec.size
+        most = max(most, total)
+        while len(under_way) > 1 and total >= 2 * under_way[0]:
+            total -= under_way.popleft()
     return most
 
 
@@ -103,7 +107,7 @@ def _host_windows(lane: LanePlan, plan: Plan) -> int:
         passing = dtypes.itemsize(traits.dtype) + (0 if traits.host_sum else _gradient_size(lane))
         total += min(UPDATE_WINDOWS, layout.bucket_count) * layout.largest_share * passing
     if traits.host_sum and plan.placement.accumulates:
-        total += GRADIENT_COPIES * layout.largest_share * layout.ranks * _gradient_size(lane)
+        total += landing_elements(layout.largest_block, layout.capacity, layout.size) * _gradient_size(lane)
     if traits.state_tier is Tier.DISK:
         state = sum(slot.element_bytes for slot in traits.slots)
         total += min(DISK_WINDOWS, layout.bucket_count) * layout.largest_share * state

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 ALIGNMENT = 64  # elements: matrix kernels slow down or fail on less aligned operands
+_BLOCK_SHIFT = 40
 ROW = 1 << 16  # elements that one thread takes at a time
 
 
@@ -40,6 +41,16 @@ class Rows:
     def __init__(self, segments: Sequence[Span]) -> None:
         rows = np.array([row for segment in segments for row in segment.cut(ROW)], np.int64).reshape(-1, 6)
         self.block, self.start, self.length, self.local, self.param, self.offset = np.ascontiguousarray(rows.T)
+
+    def within(self, span: Span) -> slice:
+        """The rows that begin in a span."""
+        origin = (span.block << _BLOCK_SHIFT) + span.start
+        return slice(*self.positions.searchsorted([origin, origin + span.length]))
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        """Of each row's first element, in one rising order over all blocks."""
+        return (self.block << _BLOCK_SHIFT) + self.start
 
 
 @dataclass(eq=False)

@@ -12,6 +12,7 @@ from trainer_plugins.gradients.separate_gradients import SeparateGradients
 from trainer_plugins.gradients.sums import DeviceSums, Sums
 from trainer_plugins.gradients.taken_gradients import TakenGradients
 from trainer_plugins.memory.disk import DiskStore
+from trainer_plugins.memory.host_memory import Copied
 from trainer_plugins.memory.link import Link
 from trainer_plugins.memory.optimizer_state import State
 from trainer_plugins.memory.stores import MemoryStore, Store
@@ -56,15 +57,20 @@ class Assembly:
             for planned in (*plan.lanes, *plan.frozen):
                 self._weights[planned] = self._weights_of(planned)
             if parallel and self._schedule and self._fetched:
-                self.residency = Residency(parallel.model, self._fetched, self._schedule)
+                self.residency = Residency()
+                for block in (block for weights in self._fetched for block in weights.blocks):
+                    block.store()
+                    self.residency.add(block, hears_gradients=True)
+                self.residency.fetcher.peers = self._schedule
+                self.residency.include(parallel.model)
             self.lanes = [self._lane(planned) for planned in plan.lanes]
             self.updates = [self._update(*pair) for pair in zip(plan.lanes, self.lanes, strict=True)]
         except BaseException:
             self.release()
             raise
         self.exchange = (
-            RankExchange(self.lanes, self._schedule, link, splits, sharded=plan.placement.level > 0)
-            if self._schedule
+            RankExchange(self.lanes, self._schedule, parallel, link, splits, sharded=plan.placement.level > 0)
+            if self._schedule and parallel
             else Exchange(splits)
         )
         if self._schedule:
@@ -95,6 +101,13 @@ class Assembly:
         if self._schedule and not self._blueprint.placement.level:  # sharded state outlasts training
             self._schedule.guard_collectives(on=False)
         if self.residency:
+            self.residency.settle()
+            for block in (block for weights in self._fetched for block in weights.blocks):
+                if block in self.residency.everything:
+                    block.leave()
+                    self.residency.remove(block)
+                    for param in block.params:
+                        tensors.replace_memory(param, tensors.flat(param).clone())
             self.residency.release()
             self.residency = None
         while self._weights:
@@ -132,8 +145,10 @@ class Assembly:
     def _store_of(self, plan: LanePlan) -> Store:
         large, directory = [slot for slot in plan.traits.slots if slot.width], self._blueprint.placement.directory
         if large and directory and plan.traits.state_tier is Tier.DISK:
-            return DiskStore(plan.layout, large, self._link, directory)
-        return MemoryStore(plan.layout, large, self._link, on_host=plan.traits.offloaded)
+            copied = Copied.NEVER if plan.host_update else Copied.EACH_BUCKET
+            return DiskStore(plan.layout, large, self._link, directory, copied)
+        copied = Copied.NEVER if plan.host_update else Copied.EACH_STEP
+        return MemoryStore(plan.layout, large, self._link, copied if plan.traits.offloaded else None)
 
     def _gradients_of(self, plan: LanePlan) -> Gradients:
         blueprint, traits, layout, link = self._blueprint, plan.traits, plan.layout, self._link
@@ -163,7 +178,8 @@ class Assembly:
 
     def _sums_of(self, plan: LanePlan, *, whole: bool) -> Sums:
         if plan.traits.host_sum:
-            return HostSums(plan.layout, plan.traits.host_sum, self._link, whole=whole)
+            is_final = not (whole and self._schedule)  # otherwise the ranks have yet to average them
+            return HostSums(plan.layout, plan.traits.host_sum, self._link, whole=whole, measures=is_final)
         return DeviceSums(plan.layout, str(plan.traits.gradient), self._link, whole=whole)
 
     def _update(self, plan: LanePlan, lane: Lane) -> Update:

@@ -84,6 +84,7 @@ class GradientAccess(GradientKeeper):
             with paddle.no_grad():
                 self._before(_Change.ADD)
             self._syncing.begin_backward()
+        self._exchange.before_gradient(*self._places[id(param)])
 
     def divide(self, param: Tensor, factor: float) -> None:
         """The trainer goes over all the parameters, and the first stands for them all."""
@@ -114,6 +115,7 @@ class GradientAccess(GradientKeeper):
         self._settled_as, self._is_pending, self._syncing.is_local = None, False, False
 
     def release(self) -> None:
+        self._exchange.release()
         while self._hooks:
             self._hooks.pop().remove()
         while self._params:
@@ -131,6 +133,8 @@ class GradientAccess(GradientKeeper):
         lane, index = self._places[id(param)]
         if not self._syncing.is_local:
             self.touched[lane].add(index)
+        else:
+            self._exchange.keep_local(lane, index)
 
     def _settle_for(self, name: str) -> None:
         is_local = self._syncing.is_local
@@ -149,6 +153,7 @@ class GradientAccess(GradientKeeper):
         self._settled_as = is_local
 
     def _collect(self, *, together: bool) -> list[np.ndarray]:
+        self._exchange.finish()
         for lane in self._lanes:
             lane.gradients.recall()
             lane.gradients.flush()
@@ -176,6 +181,8 @@ class GradientAccess(GradientKeeper):
             identity, set_to_zero = self._to_clear.popitem()
             lane, index = self._places[identity]
             self._settle_for(lane.settings.params[index].name)
+            if self._syncing.is_local:
+                self._exchange.keep_local(lane, index)
             lane.gradients.clear_one(index, set_to_zero=set_to_zero)
             if not self._syncing.is_local:
                 self.touched[lane].add(index)
@@ -185,6 +192,7 @@ class GradientAccess(GradientKeeper):
         self._change_job.before_change(change)
 
     def _change(self, request: Request, change: _Change) -> None:
+        self._exchange.finish()
         was_settled, self._settled_as = self._settled_as is not None, None
         if change is _Change.CLEAR:
             if request.askers < self._exchange.count and self._is_pending and not self._syncing.is_local:

@@ -52,7 +52,10 @@ def measure(sums: Sequence[tuple[Lane, np.ndarray]], count: int, flag: Tensor | 
         if column.on_host and column.dtype in dtypes.FLOATS and lane.traits.gradient != SPARSE:
             rows = lane.layout.rows
             into_each = into[rows.param]
-            found = squared_norms(column.addresses(rows), rows.length * (into_each != NO_SUM), column.dtype)
+            wanted, known = into_each != NO_SUM, lane.gradients.known_squares()
+            missing = wanted if known is None else wanted & np.isnan(known)
+            found = squared_norms(column.addresses(rows), rows.length * missing, column.dtype)
+            found = found if known is None else np.where(wanted & ~missing, known, found)
             squares += np.bincount(into_each.clip(0), found, count) * scale.factor**2
             overflow |= scale.unchecked and not np.isfinite(found).all()
         elif parts := pieces(lane, into):

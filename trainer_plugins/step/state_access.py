@@ -106,7 +106,7 @@ class StateAccess(ValueKeeper):
     def _file(self, entry: _Entry) -> None:
         slot, length = entry.slot, int(np.prod(entry.slot.own_shape))
         values = devices.host_zeros(length, slot.dtype) if entry.home is None else entry.home
-        values = tensors.view(values, 0, length, slot.own_shape)
+        values = values if entry.lane.state.is_loose(slot) else tensors.view(values, 0, length, slot.own_shape)
         param = entry.lane.settings.params[entry.param]
         values = values if slot.own_shape == slot.shape else meshes.like(param, values)
         self._sharded.pop(id(entry.tensor), None)
@@ -127,6 +127,9 @@ class StateAccess(ValueKeeper):
         ):
             return
         values = self._values(self._first_value(entry) if found is None else found, entry.slot)
+        if found is not None and entry.lane.state.is_loose(entry.slot):
+            entry.tensor, entry.home, found.name = found, found, entry.slot.key
+            return entry.lane.state.replace_loose(entry.param, entry.slot, found)
         if entry.home is not None:
             self._link.copy(entry.home, values)
         elif entry.shards:

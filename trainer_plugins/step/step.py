@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from trainer_plugins import dtypes
-from trainer_plugins.compat import grads, meshes, optimizers, scalers
+from trainer_plugins.compat import devices, grads, meshes, optimizers, scalers
 from trainer_plugins.compat.slots import Slot, StateTables
 from trainer_plugins.compat.tensors import Tensor, local
 from trainer_plugins.memory.link import Link
@@ -55,23 +55,27 @@ class Step:
                 lane.gradients.end_step()
 
     def _run(self, chosen: Collection[int] | None) -> None:
-        present = self._gradients()
+        with devices.stage("collect gradients"):
+            present = self._gradients()
         if chosen is not None:
             masks = [np.array([id(param) in chosen for param in lane.settings.params]) for lane in self.lanes]
             present = [active & mask for active, mask in zip(present, self.exchange.anywhere(masks), strict=True)]
-        scales = self.clipper.scales_for(present)
+        with devices.stage("clip"):
+            scales = self.clipper.scales_for(present)
         self._create_state(present)  # as stock does: after the clip, and even on an overflow
         if scales is None:  # overflow: the scaler backs off and no state moves
             return
         ready = self.link.mark() if self.blueprint.placement.offload else None
         for lane, update, active, scale in zip(self.lanes, self.assembly.updates, present, scales, strict=True):
             if active.any():
-                update.apply(active, scale, ready)
+                with devices.stage("update"):
+                    update.apply(active, scale, ready)
                 lane.advance_powers(active)
-        self.exchange.publish(present)
+        with devices.stage("publish weights"):
+            self.exchange.publish(present)
         self.state.refresh()
         if self.residency:
-            self.residency.end_step()
+            self.residency.refresh()
 
     def unscale(self, scale: Tensor, *, only_taken: bool = False) -> list[Tensor]:
         """The scaler's part of the step. Returns overflow flags, which are still on the device."""
@@ -87,7 +91,7 @@ class Step:
                 continue
             # Some devices' kernels take a byte of scratch for each element of an operand, so those are kept short.
             if found := norms.pieces(lane, np.where(active, 0, norms.NO_SUM), parts=4):
-                flags.append(scalers.unscale([gradient for _, gradient in found], scale))
+                flags += scalers.unscale([gradient for _, gradient in found], scale)
         return flags
 
     def clear_gradients(self, *, set_to_zero: bool) -> None:
@@ -114,10 +118,10 @@ class Step:
         self._tables.watch()
         for lane in self.lanes:
             lane.state.exists[:] = False
-            for param, slots in enumerate(lane.state.slots):
-                if found := [slot for slot in slots if slot.key in saved]:
-                    tensor = lane.settings.params[param]
-                    self._create(lane, param, {s.key: _own(tensor, s, saved.pop(s.key)) for s in found})
+        for lane, param in self._in_order([(lane, p) for lane in self.lanes for p in range(len(lane.state.slots))]):
+            if found := [slot for slot in lane.state.slots[param] if slot.key in saved]:
+                tensor = lane.settings.params[param]
+                self._create(lane, param, {s.key: _own(tensor, s, saved.pop(s.key)) for s in found})
 
     def give_up_state(self) -> None:
         """Leaves the whole state in the optimizer's tables, as plain tensors."""
@@ -144,7 +148,7 @@ class Step:
         self.state.take_changes()
         self.gradients.begin_step()
         if self.residency:
-            self.residency.begin_step()
+            self.residency.settle()
         for lane in self.lanes:
             lane.gradients.flush()
         self.exchange.meet(self._edited)
@@ -170,8 +174,13 @@ class Step:
             lacking = [lane.settings.params[p] for lane, p in new if lane.state.slots[p]]
             saved_state.check_no_gap(optimizers.parameters(self.blueprint.optimizer), loaded, lacking)
             self._resumed = False
-        for lane, param in new:
+        for lane, param in self._in_order(new):
             self._create(lane, param, {})
+
+    def _in_order(self, places: list[tuple[Lane, int]]) -> list[tuple[Lane, int]]:
+        """That of the optimizer's parameters, which its state dict then has too."""
+        order = {id(member.param): number for number, member in enumerate(self.blueprint.members if places else ())}
+        return sorted(places, key=lambda place: order[id(place[0].settings.params[place[1]])])
 
     def _create(self, lane: Lane, param: int, saved: dict[str, Tensor | np.ndarray]) -> None:
         lane.state.create(param, lane.weights.column, saved)

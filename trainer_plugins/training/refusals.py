@@ -1,12 +1,11 @@
 """Refusals that come before the first step."""
 
-import psutil
-
+from trainer_plugins import host
 from trainer_plugins.compat import collectives, optimizers, slots, tensors
 from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.compat.tensors import Tensor
-from trainer_plugins.kernels.threads import local_ranks
-from trainer_plugins.log import size_text
+from trainer_plugins.host import local_ranks
+from trainer_plugins.log import logger, size_text
 from trainer_plugins.memory import scratch
 from trainer_plugins.planning import footprint
 from trainer_plugins.planning.placement import Placement
@@ -17,12 +16,18 @@ def check_room(blueprint: Blueprint, *, final: bool) -> None:
     """Until the blueprint is `final`, another callback may yet shard the state."""
     placement, stored = blueprint.placement, footprint.stored(blueprint.plan)
     shares = 1 if final or placement.sharding else collectives.world_size()
-    if placement.directory:
-        scratch.check_room(placement.directory, stored.disk // shares)
     wanted = stored.host + (0 if placement.has_device else footprint.device_state(blueprint.plan))
+    if placement.directory:
+        # Without our own parallelism the ranks do not wait for each other, and the others may have taken their room.
+        neighbours = local_ranks() if placement.sharding or not final else 1
+        scratch.check_room(placement.directory, stored.disk // shares * neighbours)
+        if host.is_in_memory(placement.directory):
+            wanted += stored.disk
+            if final:
+                logger.warning("--offload_dir %s is in RAM (tmpfs), so it saves none. Use a disk.", placement.directory)
     present = slots.StateTables(blueprint.optimizer).contents().values()
     held = sum(tensors.size(t) for t in present if isinstance(t, Tensor) and t.is_dense() and tensors.on_host(t))
-    needed, available = wanted // shares * local_ranks(), psutil.virtual_memory().available + held * local_ranks()
+    needed, available = wanted // shares * local_ranks(), host.memory().available + held * local_ranks()
     if needed > available:
         raise MemoryError(
             f"The optimizer state needs {size_text(needed)} of host memory, and {size_text(available)} is available. "

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from trainer_plugins.compat import optimizers
+from trainer_plugins.compat import devices, optimizers, probes
 from trainer_plugins.kernels import adam_loop
 from trainer_plugins.memory.columns import Column
 from trainer_plugins.planning.layout import Rows
@@ -18,7 +18,9 @@ class AdamKernel(HostKernel):
 
     def __init__(self, settings: Settings, powers: Mapping[str, np.ndarray], scales: Scales) -> None:
         power1, power2 = powers["beta1_pow_acc"], powers["beta2_pow_acc"]
-        rate = float(settings.optimizer.get_lr()) * settings.rates() * settings.ratios()
+        form = probes.adam_form(devices.kind(), decoupled=self.decoupled)
+        ratios = settings.ratios() if form.heeds_ratio else 1.0
+        rate = float(settings.optimizer.get_lr()) * settings.rates() * ratios
         decay = settings.option("weight_decay") * settings.decays() if self.decoupled else 0.0
         correction = np.sqrt(1 - power2)
         regularizers, index = settings.regularizers()
@@ -34,7 +36,7 @@ class AdamKernel(HostKernel):
             beta2=settings.option("beta2"),
             keep=1 - rate * decay,
             rate=rate * correction / (1 - power1),
-            epsilon=settings.option("epsilon") * correction,
+            epsilon=settings.option("epsilon") * (correction if form.corrects_epsilon else 1.0),
         )
         self._coefficients = np.array(coefficients, power1.dtype)
 

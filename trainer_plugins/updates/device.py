@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import paddle
 
-from trainer_plugins.compat.devices import Event
+from trainer_plugins.compat.streams import Mark
 from trainer_plugins.memory.columns import Column, Window
 from trainer_plugins.memory.link import Link, Pairs, Transfer
 from trainer_plugins.planning.layout import Bucket
@@ -28,7 +28,7 @@ class DeviceUpdate(Update):
     def __init__(self, lane: Lane, link: Link, operator: Callable[[Lane, np.ndarray, Scales], Operator]) -> None:
         self._lane, self._link, self._operator = lane, link, operator
 
-    def apply(self, active: np.ndarray, scales: Scales, ready: Event | None) -> None:
+    def apply(self, active: np.ndarray, scales: Scales, ready: Mark | None) -> None:
         store, link = self._lane.state.store, self._link
         operator = self._operator(self._lane, active, scales)
         buckets = self._lane.layout.touched(active)
@@ -44,7 +44,7 @@ class DeviceUpdate(Update):
                 download = link.download(staged.write_back, link.mark() if staged.write_back else None)
                 self._retire(leaving)
                 leaving = bucket, download
-                staged.upload.wait()
+                staged.upload.wait()  # the host's side may be a window that is about to be filled again
             self._retire(leaving)
         operator.finish()
 

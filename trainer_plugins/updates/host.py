@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trainer_plugins.compat.devices import Event
+from trainer_plugins.compat.streams import Mark
 from trainer_plugins.compat.tensors import Tensor, own_shape, shaped
 from trainer_plugins.memory.columns import Column, Window
 from trainer_plugins.memory.link import Link, Pairs, Transfer, wait_for
@@ -21,7 +21,7 @@ class HostUpdate(Update):
         self._lane, self._kernel, self._link = lane, kernel, link
         self._views: dict[tuple[int, Span], Tensor] = {}
 
-    def apply(self, active: np.ndarray, scales: Scales, ready: Event | None) -> None:
+    def apply(self, active: np.ndarray, scales: Scales, ready: Mark | None) -> None:
         lane, store = self._lane, self._lane.state.store
         kernel = self._kernel(lane.settings, lane.state.powers, scales)
         if not self._link.remote and store.resident:
@@ -48,7 +48,7 @@ class HostUpdate(Update):
         wait_for(uploads)
 
     def _fetch(
-        self, bucket: Bucket, turn: int, kinds: np.ndarray, ready: Event | None
+        self, bucket: Bucket, turn: int, kinds: np.ndarray, ready: Mark | None
     ) -> tuple[Transfer, Column, Column]:
         lane = self._lane
         gradients = self._on_host("gradients", lane.gradients.column, bucket, turn)

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from trainer_plugins.compat.devices import Event
+from trainer_plugins.compat.streams import Mark
 from trainer_plugins.gradients.gradients import Gradients
 from trainer_plugins.memory.optimizer_state import State
 from trainer_plugins.planning.layout import Layout
@@ -31,5 +31,5 @@ class Lane:
 
 
 class Update(Protocol):
-    def apply(self, active: np.ndarray, scales: Scales, ready: Event | None) -> None:
+    def apply(self, active: np.ndarray, scales: Scales, ready: Mark | None) -> None:
         """Updates the parameters of the mask `active`. Their gradients are final once `ready` has passed."""

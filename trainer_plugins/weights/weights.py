@@ -36,6 +36,9 @@ class Pending(Protocol[T_co]):
     def wait(self) -> T_co:
         """The result, which kernels launched from now on may use."""
 
+    def cancel(self) -> None:
+        """It is not wanted after all."""
+
 
 class WeightSource(Protocol):
     """Where a lane's weights are while its layers are not running."""

@@ -1,5 +1,6 @@
-// Blocking collectives. Each sends all that it has to before it writes any output, so the output may overlap the
-// input. The messages go straight to every peer; `collective_bytes` counts what a ring would send instead.
+// Collectives. Each sends all that it has to before it writes any output, so the output may overlap the input. The
+// messages go straight to every peer; `collective_bytes` counts what a ring would send instead. A call returns once the
+// other ranks have made theirs, but its result is only due later: in lazy mode, when something waits for its stream.
 #include <algorithm>
 #include <random>
 #include <string>
@@ -11,6 +12,7 @@
 #include "mailbox.h"
 #include "plugin.h"
 #include "streams.h"
+#include "timing.h"
 
 struct C_CCLComm_st : emu::Mailbox {
   using Mailbox::Mailbox;
@@ -32,15 +34,6 @@ size_t size_of(C_DataType type) {
   }
 }
 
-// The collective can use device memory for as long as it keeps the result.
-[[nodiscard]] guard::Access begin_collective(C_Stream stream, size_t ring_bytes) {
-  count("collectives");
-  count("collective_bytes", ring_bytes);
-  note_work();
-  finish_stream(stream);
-  return {};
-}
-
 void send_to_all(Mailbox& mailbox, const void* data, size_t size) {
   for (size_t peer = 0; peer < mailbox.ranks; ++peer) mailbox.send(peer, data, size);
 }
@@ -49,6 +42,28 @@ void receive_from_all(Mailbox& mailbox, void* rows, size_t row_size) {
   for (size_t peer = 0; peer < mailbox.ranks; ++peer) {
     mailbox.receive(peer, static_cast<char*>(rows) + peer * row_size, row_size);
   }
+}
+
+// The collective can use device memory for as long as it keeps the result. A send or receive has no `group`.
+[[nodiscard]] guard::Access begin_collective(C_Stream stream, size_t ring_bytes, Mailbox* group) {
+  count("collectives");
+  count("collective_bytes", ring_bytes);
+  note_work();
+  enter_stream(stream);
+  if (timing::is_on() && stream) {
+    std::vector<link::Time> ready(group ? group->ranks : 1, timing::ready_for_collective(stream));
+    if (group) send_to_all(*group, ready.data(), sizeof ready[0]);
+    if (group) receive_from_all(*group, ready.data(), sizeof ready[0]);
+    timing::book_collective(stream, *std::max_element(ready.begin(), ready.end()), ring_bytes);
+  }
+  return {};
+}
+
+C_Status deliver(C_Stream stream, void* output, std::vector<char> result) {
+  Lock lock = lock_device();
+  auto write = [output, result = std::move(result)] { guard::move_bytes(output, result.data(), result.size()); };
+  stream && stream->is_side_stream && holds_work_back(stream) ? stream->queue->push(std::move(write)) : write();
+  return C_SUCCESS;
 }
 
 template <class T>
@@ -97,54 +112,57 @@ Reducer reducer_for(C_DataType type) {
   }
 }
 
-C_Status receive_and_reduce(Mailbox& mailbox, void* output, size_t length, C_DataType type, C_CCLReduceOp op) {
+C_Status receive_and_reduce(Mailbox& mailbox, C_Stream stream, void* output, size_t length, C_DataType type,
+                            C_CCLReduceOp op) {
   const size_t size = length * size_of(type);
   std::vector<char> rows(mailbox.ranks * size);
   receive_from_all(mailbox, rows.data(), size);
   const Reducer reducer = reducer_for(type);
   if (!reducer) return C_ERROR;
-  reducer(rows.data(), mailbox.ranks, length, op, output);
-  return C_SUCCESS;
+  std::vector<char> result(size);
+  reducer(rows.data(), mailbox.ranks, length, op, result.data());
+  return deliver(stream, output, std::move(result));
 }
 
 C_Status all_reduce(void* input, void* output, size_t length, C_DataType type, C_CCLReduceOp op, C_CCLComm comm,
                     C_Stream stream) {
   const size_t size = length * size_of(type);
-  const auto access = begin_collective(stream, 2 * (comm->ranks - 1) * size / comm->ranks);
+  const auto access = begin_collective(stream, 2 * (comm->ranks - 1) * size / comm->ranks, comm);
   send_to_all(*comm, input, size);
-  return receive_and_reduce(*comm, output, length, type, op);
+  return receive_and_reduce(*comm, stream, output, length, type, op);
 }
 
 C_Status reduce(void* input, void* output, size_t length, C_DataType type, C_CCLReduceOp op, size_t root,
                 C_CCLComm comm, C_Stream stream) {
   const size_t size = length * size_of(type);
-  const auto access = begin_collective(stream, comm->rank == root ? 0 : size);
+  const auto access = begin_collective(stream, comm->rank == root ? 0 : size, comm);
   comm->send(root, input, size);
-  return comm->rank == root ? receive_and_reduce(*comm, output, length, type, op) : C_SUCCESS;
+  return comm->rank == root ? receive_and_reduce(*comm, stream, output, length, type, op) : C_SUCCESS;
 }
 
 C_Status reduce_scatter(void* input, void* output, size_t shard_length, C_DataType type, C_CCLReduceOp op,
                         C_CCLComm comm, C_Stream stream) {
   const size_t shard_size = shard_length * size_of(type);
-  const auto access = begin_collective(stream, (comm->ranks - 1) * shard_size);
+  const auto access = begin_collective(stream, (comm->ranks - 1) * shard_size, comm);
   for (size_t peer = 0; peer < comm->ranks; ++peer) {
     comm->send(peer, static_cast<char*>(input) + peer * shard_size, shard_size);
   }
-  return receive_and_reduce(*comm, output, shard_length, type, op);
+  return receive_and_reduce(*comm, stream, output, shard_length, type, op);
 }
 
 C_Status all_gather(void* input, void* output, size_t shard_length, C_DataType type, C_CCLComm comm, C_Stream stream) {
   const size_t shard_size = shard_length * size_of(type);
-  const auto access = begin_collective(stream, (comm->ranks - 1) * shard_size);
+  const auto access = begin_collective(stream, (comm->ranks - 1) * shard_size, comm);
   send_to_all(*comm, input, shard_size);
-  receive_from_all(*comm, output, shard_size);
-  return C_SUCCESS;
+  std::vector<char> result(comm->ranks * shard_size);
+  receive_from_all(*comm, result.data(), shard_size);
+  return deliver(stream, output, std::move(result));
 }
 
 C_Status broadcast(void* data, size_t length, C_DataType type, size_t root, C_CCLComm comm, C_Stream stream) {
   const size_t size = length * size_of(type);
   const bool ends_the_ring = (comm->rank + 1) % comm->ranks == root;
-  const auto access = begin_collective(stream, ends_the_ring ? 0 : size);
+  const auto access = begin_collective(stream, ends_the_ring ? 0 : size, comm);
   if (comm->rank == root) send_to_all(*comm, data, size);
   comm->receive(root, data, size);
   return C_SUCCESS;
@@ -152,13 +170,13 @@ C_Status broadcast(void* data, size_t length, C_DataType type, size_t root, C_CC
 
 C_Status send(void* data, size_t length, C_DataType type, size_t receiver, C_CCLComm comm, C_Stream stream) {
   const size_t size = length * size_of(type);
-  const auto access = begin_collective(stream, size);
+  const auto access = begin_collective(stream, size, nullptr);
   comm->send(receiver, data, size);
   return C_SUCCESS;
 }
 
 C_Status receive(void* data, size_t length, C_DataType type, size_t sender, C_CCLComm comm, C_Stream stream) {
-  const auto access = begin_collective(stream, 0);
+  const auto access = begin_collective(stream, 0, nullptr);
   comm->receive(sender, data, length * size_of(type));
   return C_SUCCESS;
 }

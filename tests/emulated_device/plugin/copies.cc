@@ -6,6 +6,7 @@
 #include "link.h"
 #include "plugin.h"
 #include "streams.h"
+#include "timing.h"
 
 namespace emu {
 namespace {
@@ -14,10 +15,6 @@ enum class Direction { kToDevice, kToHost, kWithinDevice };
 enum class Laziness { kNone = 0, kSideStreams = 1, kAllStreams = 2 };
 
 Laziness laziness = static_cast<Laziness>(integer_from_environment("EMU_LAZY", 0));
-
-bool holds_copies_back(C_Stream stream) {
-  return laziness == Laziness::kAllStreams || (laziness == Laziness::kSideStreams && stream->is_side_stream);
-}
 
 void count_transfer(Direction direction, size_t size, bool blocking) {
   const bool to_host = direction == Direction::kToHost;
@@ -39,15 +36,19 @@ C_Status copy(C_Device, C_Stream stream, void* target, const void* source, size_
   const auto move_bytes = [=] { guard::move_bytes(target, source, size); };
   constexpr bool to_host = direction == Direction::kToHost;
   // A copy within the device is never held back: CPU kernels issue them, and read the result at once.
-  if (crosses && link::is_limited() && stream) {
+  if (timing::is_on() && is_inside_kernel()) {
+    move_bytes();
+  } else if (crosses && link::is_limited() && stream) {
     stream->busy_until = link::send(to_host, target, source, size, stream->busy_until);
   } else if (crosses && link::is_limited()) {
-    link::wait_for(link::send(to_host, target, source, size, {}));
-  } else if (crosses && stream && holds_copies_back(stream)) {
+    const link::Time due = link::send(to_host, target, source, size, {});
+    lock.unlock();
+    link::wait_for(due);
+  } else if (crosses && stream && holds_work_back(stream)) {
     count("deferred");
     stream->queue->push(move_bytes);
   } else {
-    finish_stream(stream);
+    enter_stream(stream);
     move_bytes();
   }
   return C_SUCCESS;
@@ -59,6 +60,11 @@ C_Status blocking_copy(C_Device device, void* target, const void* source, size_t
 }
 
 }  // namespace
+
+bool holds_work_back(C_Stream stream) {
+  if (link::is_limited()) return false;
+  return laziness == Laziness::kAllStreams || (laziness == Laziness::kSideStreams && stream->is_side_stream);
+}
 
 void install_copies(C_DeviceInterface& callbacks) {
   callbacks.memory_copy_h2d = blocking_copy<Direction::kToDevice>;

@@ -43,6 +43,8 @@ void note_download(bool blocking) {
   if (blocking && !last_wait_target) count("host_waits");
 }
 
+bool is_inside_kernel() { return ignore_waits; }
+
 RunningKernel::RunningKernel() : outer_ignores_waits_(ignore_waits) {
   count("kernels");
   note_work();

@@ -20,6 +20,9 @@ void note_work();
 // A copy to the host was issued. A blocking one is a wait, unless it ends one that is already counted.
 void note_download(bool blocking);
 
+// Whether a wait of this thread is one that a card's kernel would not make: see below.
+bool is_inside_kernel();
+
 // Counts a kernel, and lasts while it runs. CPU kernels such as concat move memory with blocking copies, where a
 // card's kernel would not stop the host, so a wait inside a kernel counts only after a copy to the host.
 class RunningKernel {

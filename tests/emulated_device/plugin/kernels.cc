@@ -11,8 +11,10 @@
 #include "half_kernels.h"
 #include "paddle/phi/backends/custom/custom_context.h"
 #include "paddle/phi/core/kernel_context.h"
+#include "quirks.h"
 #include "streams.h"
 #include "thunks.h"
+#include "timing.h"
 
 namespace emu {
 namespace {
@@ -26,7 +28,12 @@ using Half = std::optional<DataType>;  // the type that an fp32 kernel is adapte
 // Everything that surrounds a kernel, in eager mode and in static programs alike.
 class Launch {
  public:
-  explicit Launch(const phi::CustomContext& context) { finish_stream(static_cast<C_Stream>(context.stream())); }
+  explicit Launch(const phi::CustomContext& context) : stream(static_cast<C_Stream>(context.stream())) {
+    if (stream && stream->is_side_stream) count("side_stream_kernels");
+    enter_stream(stream);
+  }
+
+  const C_Stream stream;
 
  private:
   RunningKernel running_;
@@ -44,11 +51,22 @@ void replace_freed_factors(RawCall& call, const phi::Place& place, DenseTensor (
   }
 }
 
+// The elements of weights, which are the operands with two dimensions, that a call multiplies with.
+int64_t weight_products(const CpuKernel& cpu, RawCall& call) {
+  const bool is_gradient = cpu.name == "matmul_grad";
+  if (!is_gradient && cpu.name != "matmul") return 0;
+  const DenseTensor& weight = *call.pointer<DenseTensor>(kFirstInput + 1);
+  const int results = is_gradient ? !!call.word(cpu.first_output()) + !!call.word(cpu.first_output() + 1) : 1;
+  return weight.dims().size() == 2 ? results * weight.numel() : 0;
+}
+
 // Eager mode calls a kernel through a function pointer with the kernel's own signature.
 void* eager_entry(SharedKernel cpu, Half half) {
   return make_thunk([cpu, half](RawCall& call) {
     const auto& context = *call.pointer<phi::CustomContext>(0);
     const Launch launch(context);
+    if (timing::is_on()) timing::book_products(launch.stream, weight_products(*cpu, call));
+    const Quirks quirks(*cpu, call);
     DenseTensor zeros[2];
     if (cpu->name == "multiply_grad") replace_freed_factors(call, context.GetPlace(), zeros);
     half ? run_in_half(*cpu, *half, call) : call.forward_to(cpu->function());

@@ -6,9 +6,11 @@
 #include <thread>
 #include <utility>
 
+#include "counters.h"
 #include "guard.h"
 #include "plugin.h"
 #include "streams.h"
+#include "timing.h"
 
 namespace emu::link {
 namespace {
@@ -63,13 +65,13 @@ void deliver_all_now() {
   hurrying = false;
 }
 
-Clock::duration duration_of(size_t size) {
-  return std::chrono::ceil<Clock::duration>(std::chrono::duration<double>(1.0 * size / bytes_per_second));
-}
-
 }  // namespace
 
-bool is_limited() { return bytes_per_second > 0; }
+bool is_limited() { return bytes_per_second > 0 || timing::is_on(); }
+
+Clock::duration duration_of(size_t amount, int64_t per_second) {
+  return std::chrono::ceil<Clock::duration>(std::chrono::duration<double>(per_second ? 1.0 * amount / per_second : 0));
+}
 
 Time send(bool to_host, void* target, const void* source, size_t size, Time after) {
   static std::once_flag started;
@@ -77,21 +79,24 @@ Time send(bool to_host, void* target, const void* source, size_t size, Time afte
 
   const std::lock_guard lock(mutex);
   const Time start = std::max({Clock::now(), after, direction_free_at[to_host]});
-  for (size_t offset = 0; offset < size; offset += kPieceBytes) {
+  if (timing::is_on()) guard::move_bytes(target, source, size);
+  for (size_t offset = 0; offset < size && !timing::is_on(); offset += kPieceBytes) {
     const size_t length = std::min(kPieceBytes, size - offset);
     const Piece piece{static_cast<char*>(target) + offset, static_cast<const char*>(source) + offset, length};
-    const auto added = pieces.emplace(start + duration_of(offset + length), piece);
+    const auto added = pieces.emplace(start + duration_of(offset + length, bytes_per_second), piece);
     if (added == pieces.begin()) sent.notify_one();
   }
-  return direction_free_at[to_host] = start + duration_of(size);
+  return direction_free_at[to_host] = start + duration_of(size, bytes_per_second);
 }
 
 bool has_delivered(Time time) {
+  if (timing::is_on()) return Clock::now() >= time;
   const std::lock_guard lock(mutex);
   return none_left_by(time);
 }
 
 void wait_for(Time time) {
+  if (timing::is_on() && !is_inside_kernel()) std::this_thread::sleep_until(time);
   std::unique_lock lock(mutex);
   delivered.wait(lock, [time] { return none_left_by(time); });
 }

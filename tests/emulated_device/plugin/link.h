@@ -5,12 +5,16 @@
 
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 
 namespace emu::link {
 
 using Time = std::chrono::steady_clock::time_point;
 
 bool is_limited();
+
+// A speed of 0 is no limit.
+Time::duration duration_of(size_t amount, int64_t per_second);
 
 // Starts a copy once `after` has passed and its direction is free, and returns the time at which it ends.
 Time send(bool to_host, void* target, const void* source, size_t size, Time after);

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "counters.h"
+#include "timing.h"
 
 struct C_Event_st {
   std::shared_ptr<emu::WorkQueue> queue;  // null before the event is recorded, and once the host has waited for it
@@ -72,7 +73,10 @@ C_Status synchronize_event(C_Device, C_Event event) {
   if (!event->queue) return C_SUCCESS;
   note_wait(event);
   event->queue->run_until(event->position);
-  link::wait_for(event->time);
+  const link::Time due = event->time;
+  lock.unlock();  // other threads go on using the device
+  link::wait_for(due);
+  lock.lock();
   event->queue = nullptr;
   return C_SUCCESS;
 }
@@ -106,12 +110,26 @@ void finish_stream(C_Stream stream) {
   Lock lock = lock_device();
   if (!stream) return;
   stream->queue->run_all();
-  link::wait_for(stream->busy_until);
+  const link::Time due = stream->busy_until;
+  lock.unlock();
+  link::wait_for(due);
+}
+
+void enter_stream(C_Stream stream) {
+  if (!timing::is_on()) finish_stream(stream);
 }
 
 void finish_all_streams() {
   Lock lock = lock_device();
   for (C_Stream stream : streams) finish_stream(stream);
+}
+
+EMU_EXPORT double emu_seconds_until_idle() {
+  Lock lock = lock_device();
+  const link::Time now = link::Time::clock::now();
+  link::Time idle = now;
+  for (C_Stream stream : streams) idle = stream->is_side_stream ? idle : std::max(idle, stream->busy_until);
+  return std::chrono::duration<double>(idle - now).count();
 }
 
 void forget_link_times() {

@@ -33,6 +33,12 @@ class WorkQueue {
 void finish_stream(C_Stream stream);
 void finish_all_streams();
 
+// The same before the device's own work, which in timed mode need not wait.
+void enter_stream(C_Stream stream);
+
+// Whether lazy mode queues the copies and results of this stream.
+bool holds_work_back(C_Stream stream);
+
 // Frees every stream and event from the times that the link gave them.
 void forget_link_times();
 

@@ -1,0 +1,72 @@
+"""A simulation: the share of a step in which the card multiplies matrices, beside the last release and the bound."""
+
+import subprocess
+from typing import Any, NamedTuple
+
+from benchmarks.contenders import emulated
+from benchmarks.report import Table
+from benchmarks.settings import Settings
+
+RELEASE = "eff5da6"
+STRETCH = {1: 300, 4: 1500}  # by the number of ranks, which share this machine's cores
+
+
+class Mode(NamedTuple):
+    name: str
+    flags: dict[str, Any]
+    micro_batches: int
+    target: float
+    bound: float
+    ranks: int = 1
+    released: bool = True
+    lora: bool = False
+
+
+def level(number: int, target: float, bound: float) -> Mode:
+    flags = {"auto_dp": True, "auto_dp_sharding_level": number}
+    return Mode(f"`--auto_dp` level {number}, 4 ranks", flags, 1, target, bound, ranks=4)
+
+
+MODES = [
+    Mode("`--offload_optimizer`", {"offload_optimizer": True}, 4, 0.77, 0.81),
+    Mode("with `--offload_gradients`", {"offload_optimizer": True, "offload_gradients": True}, 4, 0.75, 0.80),
+    level(0, 0.94, 0.99),
+    level(1, 0.84, 0.89),
+    level(2, 0.84, 0.89),
+    level(3, 0.92, 0.99),
+]
+
+
+def shares(mode: Mode, settings: Settings, package: str | None, steps: int) -> list[float]:
+    stretch = STRETCH[mode.ranks] * (4 // mode.micro_batches if mode.ranks == 1 else 1)
+    job = {"flags": mode.flags, "micro_batches": mode.micro_batches, "lora": mode.lora, "stretch": stretch}
+    log = settings.output / "busy.log"
+    return emulated.call("reference_job:busy_shares", log, ranks=mode.ranks, package=package, steps=steps, **job)
+
+
+def released_package(settings: Settings) -> str:
+    folder = (settings.output / RELEASE).absolute()
+    folder.mkdir(exist_ok=True)
+    archive = subprocess.run(["git", "archive", RELEASE, "trainer_plugins"], capture_output=True, check=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return str(folder)
+
+
+def run(settings: Settings) -> Table:
+    table, package = Table("Simulation: the busy share of the reference job"), released_package(settings)
+    for mode in MODES:
+        ours = shares(mode, settings, None, steps=2)
+        before = shares(mode, settings, package, steps=1)[0] if mode.released else None
+        table.rows.append(
+            {
+                "Mode": mode.name,
+                "Micro-batches": str(mode.micro_batches),
+                "Busy share, two steps": " and ".join(f"{share:.3f}" for share in ours),
+                "Bound on paper": f"{mode.bound:.2f}",
+                RELEASE: f"{before:.3f}" if before else "",
+                "Target": f"{mode.target:.2f}",
+                "Result": "met" if min(ours) >= mode.target else "**missed**",
+            }
+        )
+        table.measurements.append({"Mode": mode.name, "shares": ours, RELEASE: before})
+    return table

@@ -1,0 +1,83 @@
+"""Brings weights to the device when they are needed, and starts on those that will be needed next."""
+
+from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
+
+from trainer_plugins.compat import devices
+from trainer_plugins.passes.forecast import Forecast
+from trainer_plugins.planning.depths import ahead
+from trainer_plugins.weights.fetched import Fetched
+
+
+class Peers(Protocol):
+    """Whoever a source needs, and who may need this process in turn."""
+
+    def batch(self) -> AbstractContextManager[None]:
+        """The fetches that start inside are asked for together."""
+        return nullcontext()
+
+    def touching(self, what: str) -> AbstractContextManager[None]:
+        """Inside, a fetch is for the user's code, of which the peers may know nothing."""
+        return nullcontext()
+
+    def end_pass(self) -> None:
+        return
+
+
+class Alone(Peers):
+    pass
+
+
+class Fetcher:
+    def __init__(self, everything: Collection[Fetched]) -> None:
+        self.peers: Peers = Alone()
+        self._everything = everything
+        self._arriving: dict[Fetched, None] = {}
+        self.forget()
+
+    def forget(self) -> None:
+        """What there is to fetch has changed."""
+        self.cancel()
+        self._forecast, self._ahead = Forecast(), 0
+
+    def for_pass(self, needed: Iterable[Fetched], *, backward: bool) -> None:
+        if missing := [fetched for fetched in needed if not fetched.is_present]:
+            for fetched in missing:
+                self._forecast.note(fetched, backward=backward)
+            self._ahead = self._ahead or ahead([fetched.size for fetched in self._everything])
+            wanted = dict.fromkeys([*missing, *self._forecast.coming(self._ahead)])
+            with devices.stage("fetch weights"):
+                self.cancel(keep=wanted)
+                self._bring(missing, wanted)
+
+    def for_user(self, needed: Fetched, name: str) -> None:
+        if not needed.is_present:
+            with self.peers.touching(name):
+                self._bring([needed], [needed])
+
+    def end_pass(self) -> None:
+        self._forecast.end_pass()
+        self.cancel()
+
+    def cancel(self, keep: Collection[Fetched] = ()) -> None:
+        for fetched in [fetched for fetched in self._arriving if fetched not in keep]:
+            del self._arriving[fetched]
+            fetched.cancel()
+
+    def _bring(self, needed: list[Fetched], wanted: Iterable[Fetched]) -> None:
+        if new := [fetched for fetched in wanted if not fetched.is_present and fetched not in self._arriving]:
+            started = []
+            with self.peers.batch():
+                for fetched in new:
+                    try:
+                        fetched.start()
+                    except MemoryError:
+                        if fetched in needed:
+                            raise
+                        break  # it can wait until it is needed
+                    started.append(fetched)
+            self._arriving.update(dict.fromkeys(started))
+        for fetched in needed:
+            del self._arriving[fetched]
+            fetched.wait()
