@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from trainer_plugins.callbacks.flatten import NpuFlattenCallback
     from trainer_plugins.callbacks.offload import OffloadCallback
     from trainer_plugins.nlp import Trainer, TrainingArguments
+    from trainer_plugins.passes.hosting import on_host
     from trainer_plugins.trainer import TrainerMixin
     from trainer_plugins.training.plain_loop import sharded_data_parallel
     from trainer_plugins.training.run import in_auto_dp_mode
@@ -23,6 +24,7 @@ __all__ = [
     "TrainerMixin",
     "TrainingArguments",
     "in_auto_dp_mode",
+    "on_host",
     "sharded_data_parallel",
     "whole",
 ]
@@ -34,6 +36,7 @@ _MODULES = {
     "NpuFlattenCallback": "callbacks.flatten",
     "OffloadCallback": "callbacks.offload",
     "TrainerMixin": "trainer",
+    "on_host": "passes.hosting",
     "whole": "weights.holding",
 }
 _TRAINER_MODULES = {"paddlenlp": "nlp", "paddleformers": "formers"}
@@ -47,6 +50,8 @@ def __getattr__(name: str) -> Any:
     module = _MODULES.get(name) or _TRAINER_MODULES[_versions.require_trainer(*_TRAINER_MODULES)[0]]
     with _versions.naming_versions():
         found = getattr(import_module(f"{__name__}.{module}"), name)
-    if module.startswith(("training.", "weights.")):  # these need no trainer, whose import would give the warning
+    if module.startswith(
+        ("passes.", "training.", "weights.")
+    ):  # these need no trainer, whose import would give the warning
         _versions.warn_if_untested()
     return found

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from trainer_plugins.callbacks import auto_dp, notices, offload
+from trainer_plugins.callbacks.activations import ActivationsCallback
 from trainer_plugins.callbacks.flatten import NpuFlattenCallback
 from trainer_plugins.compat.packages import Package
 from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB, check_bucket, check_level
@@ -12,6 +13,7 @@ _CALLBACKS = {
     "offload_optimizer": offload.OffloadCallback,
     "flatten_param_grads": NpuFlattenCallback,
     "auto_dp": auto_dp.AutoDPCallback,
+    "offload_activations": ActivationsCallback,
 }
 _PREFIX, _NOTICES = "trainer_plugins.", "notices"
 
@@ -39,6 +41,8 @@ class Flags:
     auto_dp_sharding_level: int = _option(0, "Shard nothing (0), the state (1), gradients too (2) or weights too (3).")
     auto_dp_exclude_layer: list[str] = _option(None, "Layers that stay whole, by path or class name.")  # noqa: RUF009
     optimizer_bucket_mb: float = _option(DEFAULT_BUCKET_MB, "The most that one transfer moves, in MiB.")
+    offload_parameters: bool = _option(False, "Keep the weights on the host, and bring each layer up as it runs.")
+    offload_activations: bool = _option(False, "Keep what the backward pass needs on the host until then.")
 
     def __post_init__(self) -> None:
         check_bucket(self.optimizer_bucket_mb)

@@ -1,11 +1,13 @@
 """Files mapped into memory, kept from piling up in the process as they are read or written."""
 
+import ctypes
 import mmap
 import weakref
 from typing import IO
 
 import numpy as np
 
+_libc = ctypes.CDLL(None)
 _maps: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 
 
@@ -21,6 +23,12 @@ def forget_pages() -> None:
     """Hands the pages touched so far back to the system's cache, which writes them out and drops them as it needs."""
     for mapping in _maps:
         mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def forget(address: int, size: int) -> None:
+    """The same for a range of a file that is mapped writable."""
+    skip = address % mmap.PAGESIZE
+    _libc.madvise(ctypes.c_void_p(address - skip), ctypes.c_size_t(size + skip), mmap.MADV_DONTNEED)
 
 
 class _Forgetful(np.ndarray):

@@ -8,7 +8,7 @@ from paddle.nn import Layer
 
 from trainer_plugins import intact
 from trainer_plugins.callbacks.auto_dp import AutoDPCallback
-from trainer_plugins.callbacks.base import StepCallback
+from trainer_plugins.callbacks.base import StepCallback, wrapping
 from trainer_plugins.compat import checkpoints, collectives, saves, streaming, trainers, versions
 from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.compat.trainer_types import Arguments
@@ -60,6 +60,11 @@ class TrainerMixin:
             if better:
                 raise better from error
             raise
+
+    def _wrap_model(self, model: Layer, training: bool = True, **kwargs: Any) -> Layer:
+        """A model from `on_host()` moves to the device, unless its parameters are to be offloaded."""
+        with wrapping(self) if training else nullcontext():
+            return super()._wrap_model(model, training=training, **kwargs)  # type: ignore[misc]
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         with streaming.reading(self) if self._uses_plugins() else nullcontext():

@@ -27,6 +27,7 @@ def level(number: int, target: float, bound: float) -> Mode:
     return Mode(f"`--auto_dp` level {number}, 4 ranks", flags, 1, target, bound, ranks=4)
 
 
+STREAMED = {"offload_parameters": True, "offload_activations": True}
 MODES = [
     Mode("`--offload_optimizer`", {"offload_optimizer": True}, 4, 0.77, 0.81),
     Mode("with `--offload_gradients`", {"offload_optimizer": True, "offload_gradients": True}, 4, 0.75, 0.80),
@@ -34,6 +35,8 @@ MODES = [
     level(1, 0.84, 0.89),
     level(2, 0.84, 0.89),
     level(3, 0.92, 0.99),
+    Mode("weights and activations streamed", STREAMED, 4, 0.80, 0.84, released=False),
+    Mode("LoRA on a streamed base", STREAMED, 4, 0.95, 1.0, released=False, lora=True),
 ]
 
 

@@ -41,6 +41,7 @@ class AutoDPCallback(StepCallback):
     ) -> None:
         # The trainer's `DataParallel` comes before `on_train_begin`, and would hang on models that differ.
         self.check_models(model)
+        super().on_init_end(args, state, control)
 
     def check_models(self, model: Layer) -> None:
         if collectives.world_size() > 1:

@@ -1,5 +1,7 @@
 """What the callbacks share: the moments at which the trainer's loop reaches the run."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import ClassVar
@@ -11,8 +13,9 @@ from trainer_plugins.compat import fleet, hook_errors, optimizers, trainers, ver
 from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.compat.scalers import Scaler
-from trainer_plugins.compat.trainer_types import Arguments, Control, State
+from trainer_plugins.compat.trainer_types import AnyTrainer, Arguments, Control, State
 from trainer_plugins.compat.trainers import TrainerCallback
+from trainer_plugins.passes import hosting
 from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB, Placement
 from trainer_plugins.training import reporting
 from trainer_plugins.training.run import Run, configure, run_of, undoing_on_error
@@ -25,6 +28,14 @@ class StepCallback(TrainerCallback):
     flag: ClassVar[str]
     _loop: Caller | None = None
     _run: Run | None = None
+
+    def on_init_end(self, args: Arguments, state: State, control: Control, **kwargs: object) -> None:
+        if caller := trainers.calling(state):
+            trainers.around_wrapping(caller.owner, partial(wrapping, caller.owner))
+
+    def streams(self, args: Arguments) -> bool:
+        """Whether it will keep the weights on the host."""
+        return False
 
     def _place(self, placement: Placement, args: Arguments) -> Placement:
         """The placement with this callback's part in it."""
@@ -75,9 +86,7 @@ class StepCallback(TrainerCallback):
                 f"{type(self).__name__} does not work with {unverified[0]}. It works with plain data parallelism, "
                 f"{', '.join(fleet.VERIFIED)}, and --auto_dp, whose levels 2 and 3 replace stage2 and stage3."
             )
-        run = configure(optimizer, lambda placement: self._place(with_common_flags(placement, args), args))
-        if model is not None:
-            run.use_model(model)
+        run = configure(optimizer, lambda placement: self._place(with_common_flags(placement, args), args), model=model)
         fleet.let_sync_reach_the_host(optimizer, run.until_the_end, run.placement.bucket_bytes)
         return run
 
@@ -111,6 +120,17 @@ class StepCallback(TrainerCallback):
         run, self._run, self._loop = self._run or run_of(optimizer), None, None
         if run and run is run_of(run.optimizer):
             run.finish()
+
+
+@contextmanager
+def wrapping(trainer: AnyTrainer) -> Iterator[None]:
+    """The trainer is about to train, and its `DataParallel` would bring all of a streamed model to the device."""
+    ours = [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, StepCallback)]
+    has_own_ranks = any(callback.flag == "auto_dp" for callback in ours)
+    if not has_own_ranks and not any(callback.streams(trainer.args) for callback in ours):
+        hosting.to_device(trainer.model)
+    with fleet.without_reducer(trainers.stock_class(trainer)) if hosting.residency_of(trainer.model) else nullcontext():
+        yield
 
 
 def with_common_flags(placement: Placement, args: Arguments) -> Placement:

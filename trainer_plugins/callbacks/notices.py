@@ -8,7 +8,12 @@ from trainer_plugins.compat.trainers import TrainerCallback
 from trainer_plugins.log import logger
 from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB
 
-IMPLYING_OFFLOAD = {"offload_gradients": False, "offload_dir": None, "offload_ratio": 1.0}  # with their defaults
+IMPLYING_OFFLOAD = {
+    "offload_gradients": False,
+    "offload_dir": None,
+    "offload_ratio": 1.0,
+    "offload_parameters": False,
+}  # with their defaults
 _FEATURES = ("offload_optimizer", "flatten_param_grads", "auto_dp")
 _OPTIONS = {  # each one's default, and the flags of which it needs one
     **{name: (default, _FEATURES[:1]) for name, default in IMPLYING_OFFLOAD.items()},
@@ -24,7 +29,9 @@ def due(args: Arguments, flags: Collection[str]) -> list[str]:
     found = [
         f"--{name} has no effect without {' or '.join(f'--{flag}' for flag in needed)}."
         for name, (default, needed) in _OPTIONS.items()
-        if getattr(args, name, default) not in (default, []) and not any(flag in flags for flag in needed)
+        if getattr(args, name, default) not in (default, [])
+        and not any(flag in flags for flag in needed)
+        and not (name == "optimizer_bucket_mb" and getattr(args, "offload_activations", False))
     ]
     has_master_grad = getattr(args, "fp16", False) and getattr(args, "amp_master_grad", False)
     if (

@@ -8,10 +8,11 @@ from typing import Any
 from paddle.nn import Layer
 
 from trainer_plugins.callbacks.base import StepCallback
-from trainer_plugins.compat import collectives, layer_hooks
+from trainer_plugins.compat import collectives, layer_hooks, trainers
 from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.compat.trainer_types import Arguments, Control, State
+from trainer_plugins.passes import hosting
 from trainer_plugins.planning.placement import Offload, Placement
 from trainer_plugins.training.run import Run, run_of
 
@@ -30,6 +31,8 @@ class OffloadCallback(StepCallback):
         gradients: Whether each gradient leaves the device as soon as the backward pass has finished it.
         directory: Keeps the state in scratch files there, not in RAM.
         ratio: The share of the state, by bytes, that is offloaded. The default is 1.
+        parameters: Whether the weights live on the host too, and each layer's come up as it runs. Gradients go along.
+        activations: Whether what the backward pass needs waits on the host.
     """
 
     flag = "offload_optimizer"
@@ -41,20 +44,30 @@ class OffloadCallback(StepCallback):
         gradients: bool | None = None,
         directory: str | os.PathLike[str] | None = None,
         ratio: float | None = None,
+        parameters: bool | None = None,
+        activations: bool | None = None,
     ) -> None:
         path = _expanded(directory)
         given = {"update": update, "bucket_mb": bucket_mb, "gradients": gradients, "directory": path, "ratio": ratio}
+        given |= {"parameters": parameters, "activations": activations}
         self._given: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         Offload(**self._given)
 
     def _place(self, placement: Placement, args: Arguments) -> Placement:
         refuse_rivals(args)
-        return replace(placement, offload=replace(from_flags(args), **self._given))
+        offload = replace(from_flags(args), **self._given)
+        return replace(placement, offload=replace(offload, gradients=offload.gradients or offload.parameters))
+
+    def streams(self, args: Arguments) -> bool:
+        return self._given.get("parameters", getattr(args, "offload_parameters", False))
 
     def _start(self, args: Arguments, optimizer: AnyOptimizer, model: Layer | None, loop: Caller | None) -> Run | None:
         run = super()._start(args, optimizer, model, loop)
         if run and loop and run.placement.offloads_gradients:
             layer_hooks.before_forward(loop.owner.model, partial(_let_go_if_abandoned, run), run.until_the_end)
+        if run and loop and run.placement.offloads_parameters and run.link.remote:
+            for other in trainers.other_models(loop.owner):
+                hosting.to_host(other, [param for param in other.parameters() if param.ndim > 1], run.link)
         return run
 
     def on_step_begin(
@@ -62,9 +75,10 @@ class OffloadCallback(StepCallback):
     ) -> None:
         run = run_of(optimizer)
         if run and run.placement.takes_gradients and not run.parallel and collectives.world_size() > 1:
+            flag = "--offload_parameters" if run.placement.offloads_parameters else "--offload_gradients"
             raise ValueError(
-                "--offload_gradients takes the gradients that the trainer's own parallelism has to reduce. "
-                "Use --auto_dp in its place, or remove --offload_gradients."
+                f"{flag} takes the gradients that the trainer's own parallelism has to reduce. "
+                f"Use --auto_dp in its place, or remove {flag}."
             )
         super().on_step_begin(args, state, control, optimizer, **kwargs)
 
@@ -86,6 +100,8 @@ def from_flags(args: Arguments) -> Offload:
         gradients=getattr(args, "offload_gradients", False),
         directory=_expanded(getattr(args, "offload_dir", None)),
         ratio=getattr(args, "offload_ratio", 1.0),
+        parameters=getattr(args, "offload_parameters", False),
+        activations=getattr(args, "offload_activations", False),
     )
 
 

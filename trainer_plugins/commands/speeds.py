@@ -41,9 +41,13 @@ class Ballast:
     def __init__(self) -> None:
         self._matrix = paddle.ones([128, 128], "float32") if devices.kind() != "cpu" else None
         while self._matrix is not None and len(self._matrix) < _LARGEST_BALLAST:
-            if _fastest(lambda: (self.launch(), paddle.device.synchronize())) >= _BALLAST_SECONDS:
+            if _fastest(self._run) >= _BALLAST_SECONDS:
                 break
             self._matrix = paddle.ones([2 * len(self._matrix)] * 2, "float32")
+
+    def _run(self) -> None:
+        self.launch()
+        paddle.device.synchronize()
 
     def launch(self, *_: object) -> None:
         if self._matrix is not None:

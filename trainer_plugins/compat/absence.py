@@ -16,6 +16,7 @@ from trainer_plugins.compat import tensors
 from trainer_plugins.compat.tensors import NO_SHAPE, stored_shape
 
 _SHAPE = "_trainer_plugins_shape"
+_BLANK = "_trainer_plugins_blank"
 _own_place = Tensor.place.__get__
 
 
@@ -49,6 +50,12 @@ def is_absent(tensor: Tensor) -> bool:
 
 def forget(tensor: Tensor) -> None:
     vars(tensor).pop(_SHAPE, None)
+    set_blank(tensor, blank=False)
+
+
+def set_blank(tensor: Tensor, *, blank: bool) -> None:
+    """A blank tensor was made under `LazyGuard`, and has yet to be initialized."""
+    vars(tensor).update({_BLANK: True}) if blank else vars(tensor).pop(_BLANK, None)
 
 
 def shape(tensor: Tensor) -> list[int]:
@@ -68,5 +75,5 @@ def members(base: type[Tensor]) -> dict[str, object]:
         "dim": lambda tensor: len(shape(tensor)),
         "ndimension": lambda tensor: len(shape(tensor)),
         "numel": lambda tensor, name=None: paddle.to_tensor(math.prod(shape(tensor)), "int64", place="cpu"),
-        "_is_initialized": lambda tensor: is_absent(tensor) or base._is_initialized(tensor),
+        "_is_initialized": lambda t: _BLANK not in vars(t) and (is_absent(t) or base._is_initialized(t)),
     }

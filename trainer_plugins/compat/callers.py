@@ -1,7 +1,7 @@
 """Objects further up the call stack. A callback is not given its trainer, nor an optimizer its scaler."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -24,14 +24,30 @@ class Caller(NamedTuple):
 
 def find(matches: Callable[[Any], bool]) -> Caller | None:
     """The nearest `self` of a calling method that matches."""
-    frame, found = inspect.currentframe(), None
-    while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",):
-            owner = frame.f_locals.get("self")
-            if owner is found.owner if found else matches(owner):
-                found = Caller(owner, frame)
-        frame = frame.f_back
+    found = None
+    for caller in _methods():
+        if caller.owner is found.owner if found else matches(caller.owner):
+            found = caller
     return found
+
+
+def owners() -> list[object]:
+    """The `self` of each calling method, the nearest first."""
+    return [caller.owner for caller in _methods()]
+
+
+def _methods() -> Iterator[Caller]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        # Reading a frame's variables would write them to the dict that its own `locals()` has returned.
+        if frame.f_code.co_varnames[:1] == ("self",) and "locals" not in frame.f_code.co_names:
+            yield Caller(frame.f_locals.get("self"), frame)
+        frame = frame.f_back
+
+
+def in_library(frame: FrameType) -> bool:
+    """Whether it runs code of Paddle, of a trainer or of this package."""
+    return in_framework(frame) or frame.f_globals.get("__name__", "").startswith("trainer_plugins.")
 
 
 def in_framework(frame: FrameType) -> bool:

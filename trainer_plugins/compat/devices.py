@@ -1,5 +1,6 @@
 """The current device: its kind and its memory."""
 
+import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -8,7 +9,7 @@ import paddle
 from paddle.profiler.utils import RecordEvent, in_profiler_mode
 
 from trainer_plugins import dtypes
-from trainer_plugins.compat import tensors
+from trainer_plugins.compat import native, references, tensors
 from trainer_plugins.compat.tensors import Tensor
 
 
@@ -56,6 +57,19 @@ def _statistic(read: Callable[[str, int], int], name: str = "Allocated") -> int:
 def reserved_bytes() -> int:
     """What Paddle's allocator has taken from the device, for tensors and for its cache."""
     return _statistic(paddle.base.core.device_memory_stat_current_value, "Reserved")
+
+
+def capacity() -> int:
+    """The most that this process could have on the device."""
+    if kind() == "gpu":
+        return paddle.base.core.gpu_memory_available() + reserved_bytes()
+    if kind() == "xpu":
+        return paddle.device.xpu.memory_total() - paddle.device.xpu.memory_used() + reserved_bytes()
+    place, total, free = paddle.base.core.Place(), ctypes.c_size_t(), ctypes.c_size_t()
+    place.set_place(paddle.base.framework._current_expected_place())
+    ask = native.function(native.MEMORY_OF_CUSTOM_DEVICE, 3)
+    ask(references.native(place), ctypes.byref(total), ctypes.byref(free))
+    return min(total.value, free.value + reserved_bytes())
 
 
 def stage(name: str) -> AbstractContextManager[object]:

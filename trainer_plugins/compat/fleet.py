@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import ModuleType
 from typing import Any
 
 import paddle
@@ -76,6 +77,29 @@ def start_on_one_rank() -> None:
     fleet = paddle.distributed.fleet
     if paddle.distributed.get_world_size() == 1 and getattr(fleet.fleet, "_hcg", None) is None:
         fleet.init(is_collective=True)
+
+
+class _WithoutReducer(paddle.DataParallel):
+    """It neither broadcasts the model's weights nor reduces its gradients."""
+
+    def __init__(self, layers: paddle.nn.Layer, **options: Any) -> None:
+        with paddle.utils.unique_name.guard("trainer_plugins_"):
+            decoy = paddle.nn.PReLU()
+        super().__init__(decoy, **options)
+        self._layers, self.grad_need_sync = layers, False
+
+
+class _PaddleWithoutReducer(ModuleType):
+    DataParallel = _WithoutReducer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(paddle, name)
+
+
+@contextmanager
+def without_reducer(stock_trainer: type) -> Iterator[None]:
+    with optimizers.replaced(sys.modules[stock_trainer.__module__], paddle=_PaddleWithoutReducer("paddle")):
+        yield
 
 
 class Syncing:

@@ -13,6 +13,7 @@ from paddle.nn import clip
 from trainer_plugins.compat.hook_errors import remembering
 from trainer_plugins.compat.tensors import Tensor, dtype_name
 
+_OWN_HOOKS = "_trainer_plugins_hooks"
 _own_gradient = Tensor.grad.__get__
 
 
@@ -87,7 +88,19 @@ def before_accumulation(params: Sequence[Tensor], method: Callable[[int, Tensor 
             with paddle.no_grad():
                 hook(index, gradient if gradient is not None and gradient._is_initialized() else None)
 
-    return [param.register_hook(partial(call, index)) for index, param in enumerate(params)]
+    return [_register(param, partial(call, index)) for index, param in enumerate(params)]
+
+
+def has_foreign_hooks(param: Tensor) -> bool:
+    """Whether other code, `amp_master_grad` aside, has ever given it a gradient hook. Paddle numbers them."""
+    handle = _register(param, lambda _: None)
+    handle.remove()
+    return handle._hook_id + 1 > vars(param)[_OWN_HOOKS] + has_main_grad(param)
+
+
+def _register(param: Tensor, hook: Callable[[Tensor | None], None]) -> Any:
+    vars(param)[_OWN_HOOKS] = vars(param).get(_OWN_HOOKS, 0) + 1
+    return param.register_hook(hook)
 
 
 def after_accumulation(params: Sequence[Tensor], method: Callable[[int], None], keys: Sequence[int] = ()) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cache
+from functools import cache, partial
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -113,6 +113,11 @@ def keep_gradient(param: Tensor, keeper: GradientKeeper | None) -> None:
     keepers = _keepers(param)
     keepers.gradient = keeper
     _dress(param, keepers)
+
+
+def before_accumulation(param: Tensor) -> None:
+    """Tells the keeper of its gradient that more is about to be added, by a way that no hook sees."""
+    vars(param)[_KEEPERS].gradient.before_accumulation(param)
 
 
 def keeper_of(tensor: Tensor) -> ValueKeeper | None:
@@ -271,9 +276,20 @@ def _gradient_members(base: type) -> dict[str, object]:
     members: dict[str, object] = {name: shown(getattr(base, name)) for name in _GRADIENT_METHODS if hasattr(base, name)}
     for name in ("grad", "grad_"):
         original = inspect.getattr_static(base, name)
-        members[name] = property(shown(original.__get__), shown(original.__set__))
+        members[name] = property(shown(original.__get__), shown(_while_held(original.__set__)))
     members["main_grad"] = property(shown(_get_main_grad, main=True), shown(_set_main_grad, main=True))
     return members | {"clear_gradient": clear_gradient, "_zero_grads": lambda param: clear_gradient(param)}
+
+
+def _while_held(assign: Callable[[Tensor, Tensor], None]) -> Callable[[Tensor, Tensor], None]:
+    """Paddle copies a gradient to the place of its parameter's memory."""
+
+    def method(param: Tensor, gradient: Tensor) -> None:
+        keeper = keeper_of(param)
+        call = partial(assign, param, gradient)
+        return keeper.around(param, Effect.READS, call) if keeper else call()
+
+    return method
 
 
 def _get_main_grad(param: Tensor) -> Tensor | None:

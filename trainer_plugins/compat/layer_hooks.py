@@ -75,18 +75,22 @@ class _Parameters(_Watched):
 class _StateDict(_Watched):
     """Paddle's and the trainers' own code goes over one only to pass the tensors on, or to call their methods."""
 
+    def __getitem__(self, name: str) -> Any:
+        return dict.__getitem__(self, name) if callers.in_library(sys._getframe(1)) else super().__getitem__(name)
+
     def get(self, name: str, default: object = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
+        is_read = name in self and not callers.in_library(sys._getframe(1))
+        return super().__getitem__(name) if is_read else dict.get(self, name, default)
 
     def items(self) -> Any:
-        if callers.in_framework(sys._getframe(1)):
+        if callers.in_library(sys._getframe(1)):
             return self._listed()
-        return _View(self, lambda name: (name, self[name]))
+        return _View(self, lambda name: (name, _Watched.__getitem__(self, name)))
 
     def values(self) -> Any:
-        if callers.in_framework(sys._getframe(1)):
+        if callers.in_library(sys._getframe(1)):
             return [value for _, value in self._listed()]
-        return _View(self, self.__getitem__)
+        return _View(self, super().__getitem__)
 
 
 class _View:
@@ -101,10 +105,12 @@ class _View:
 
 
 def watch_attributes(layer: Layer, on_read: OnRead, patches: Patches) -> None:
-    """Calls `on_read` whenever code says `layer.<parameter>`."""
-    watched = vars(layer)["_parameters"] = _Parameters(layer._parameters)
-    watched.on_read = on_read
-    patches.also(lambda: vars(layer).update(_parameters=OrderedDict(watched.items())))
+    """Calls `on_read` whenever code says `layer.<parameter>` or `layer.<buffer>`."""
+    watched = {table: _Parameters(vars(layer)[table]) for table in ("_parameters", "_buffers")}
+    for table in watched.values():
+        table.on_read = on_read
+    vars(layer).update(watched)
+    patches.also(lambda: vars(layer).update({name: OrderedDict(table.items()) for name, table in watched.items()}))
 
 
 def watch_state_dict(layer: Layer, on_read: OnRead, patches: Patches) -> None:

@@ -1,12 +1,16 @@
 """A layer's parameters, and who owns them."""
 
-from collections.abc import Iterator
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from paddle.jit.dy2static.program_translator import StaticFunction
 from paddle.nn import Layer
 
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins import dtypes
+from trainer_plugins.compat import buffers
+from trainer_plugins.compat.tensors import Tensor, dtype_name
 
 
 def is_compiled(layer: Layer) -> bool:
@@ -26,10 +30,37 @@ def eager_layers(model: Layer) -> list[Layer]:
 
 
 def used_by(layer: Layer) -> list[Tensor]:
-    """The layer's own parameters, and any that it keeps in a plain list, tuple or dict."""
+    """The layer's own parameters and buffers, and any that it keeps in a plain list, tuple or dict."""
     own = layer.parameters(include_sublayers=is_compiled(layer))
     loose = [value for name, value in vars(layer).items() if name not in ("_parameters", "_buffers")]
-    return [*own, *tensors_in(loose)]
+    return [*own, *tensors_in(loose), *(buffers.of(layer) if is_compiled(layer) else buffers.own(layer))]
+
+
+def is_set_up(layer: Layer) -> bool:
+    """Whether its constructor has got past that of `Layer`."""
+    return "_forward_post_hooks" in vars(layer)
+
+
+def structure(found: Iterable[Layer]) -> list[int]:
+    """It changes when one of the layers gets another parameter or sublayer."""
+    return [
+        id(part) for layer in found for table in (layer._parameters, layer._sub_layers) for part in dict.values(table)
+    ]
+
+
+def holders(found: Iterable[Layer]) -> Counter[int]:
+    """How many of the layers, and of those below them, have each parameter, by its `id`."""
+    seen, waiting = set(), list(found)
+    while waiting:
+        if (layer := waiting.pop()) not in seen and layer is not None:
+            seen.add(layer)
+            waiting += layer._sub_layers.values()
+    return Counter(id(param) for layer in seen for param in dict.values(layer._parameters))
+
+
+def declared_size(shape: Any, dtype: Any) -> int:
+    """From the arguments of `create_parameter`."""
+    return math.prod(shape) * dtypes.itemsize(dtype_name(dtype))
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

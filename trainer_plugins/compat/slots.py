@@ -108,7 +108,9 @@ def _noting(method: Callable[..., Any]) -> Callable[..., Any]:
     def noting(table: "_Watched", *args: Any) -> Any:
         frame = sys._getframe(1)
         is_ours = frame.f_globals is globals() or (frame.f_code.co_name == "state_dict" and callers.in_framework(frame))
-        table.is_used |= not is_ours
+        if not is_ours:
+            table.is_used = True
+            table.before_use()
         return method(table, *args)
 
     return noting
@@ -118,8 +120,10 @@ class _Watched(defaultdict):
     """One of the optimizer's tables, which notes whether other code has used it."""
 
     is_used = False
+    before_use: Callable[[], None]
 
     def __reduce__(self) -> Any:
+        self.before_use()
         return dict, (dict(dict.items(self)),)
 
 
@@ -138,9 +142,10 @@ class StateTables:
         """Whether a checkpoint's state is waiting for the first step."""
         return bool(self._optimizer._accumulators_holder)
 
-    def watch(self) -> None:
+    def watch(self, before_use: Callable[[], None]) -> None:
         self._optimizer._accumulators = _Watched(dict, self._optimizer._accumulators)
         self._optimizer._master_weights = _Watched(None, self._optimizer._master_weights)
+        self._optimizer._accumulators.before_use = self._optimizer._master_weights.before_use = before_use
 
     def are_used(self) -> bool:
         """Whether other code has looked into the tables since `watch`, or has replaced them."""

@@ -4,34 +4,19 @@ Paddle's Python can only copy on a side stream under `stream_guard`, which holds
 take the kernels that a data loader's thread launches meanwhile. So this calls the C++ function beneath `copy_`.
 """
 
-import ctypes
 import time
-from collections.abc import Callable
-from functools import cache
 from typing import TypeAlias
 
 import paddle
 
-from trainer_plugins.compat import devices, references, versions
+from trainer_plugins.compat import devices, native, references, versions
 from trainer_plugins.compat.tensors import Tensor
 
 Event: TypeAlias = paddle.device.Event
 Stream: TypeAlias = paddle.device.Stream
 
-_COPY = "_ZN3phi12memory_utils4CopyERKNS_5PlaceEPvS3_PKvmS4_"  # to a place and address, from another, bytes, stream
-_SYNCHRONIZE = "_ZNK3phi5event5Event11SynchronizeEv"
 _POLL_SECONDS = 5e-5
 _place_of = Tensor.place.__get__
-
-
-@cache
-def _function(symbol: str, arguments: int) -> Callable[..., None]:
-    """It runs without Python's interpreter lock. Every argument is an address or a size."""
-    function = getattr(ctypes.CDLL(paddle.base.libpaddle.__file__), symbol, None)
-    if function is None:
-        raise versions.missing(symbol)
-    function.argtypes, function.restype = [ctypes.c_void_p] * arguments, None
-    return function
 
 
 def compute_stream() -> Stream:
@@ -46,13 +31,13 @@ def copy(target: Tensor, source: Tensor, size: int, limit: int, stream: Stream) 
     to_place, from_place = map(references.native, places)
     to, start, raw = Tensor.data_ptr(target), Tensor.data_ptr(source), stream.stream_base.raw_stream
     for done in range(0, size, limit):
-        _function(_COPY, 6)(to_place, to + done, from_place, start + done, min(limit, size - done), raw)
+        native.function(native.COPY, 6)(to_place, to + done, from_place, start + done, min(limit, size - done), raw)
 
 
 def wait_for(event: Event) -> None:
     """Blocks this thread alone. Paddle's `synchronize` keeps the interpreter lock, and so stops them all."""
     if type(event.event_base).__name__ == "CustomDeviceEvent":
-        return _function(_SYNCHRONIZE, 1)(references.native(event.event_base))
+        return native.function(native.SYNCHRONIZE_EVENT, 1)(references.native(event.event_base))
     while not event.query():
         time.sleep(_POLL_SECONDS)
 

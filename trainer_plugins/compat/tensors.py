@@ -99,6 +99,11 @@ def from_array(array: np.ndarray) -> Tensor:
     return _wrap(dense)
 
 
+def of_numbers(array: np.ndarray) -> Tensor:
+    """The same for a contiguous array in the form that `as_array` gives."""
+    return from_array(array.view(dtypes.stored(array.dtype.name)))
+
+
 def as_array(tensor: Tensor) -> np.ndarray:
     """A flat array over a host tensor's memory, which it keeps alive."""
     if not on_host(tensor):
@@ -143,6 +148,16 @@ def replace_memory(tensor: Tensor, source: Tensor, start: int = 0) -> None:
         whole = placed(_wrap(part), tensor.process_mesh, tensor.placements)
         part = whole.get_tensor()
     Tensor.get_tensor(tensor)._share_data_with(part)
+
+
+def share(tensor: Tensor, source: Tensor) -> None:
+    """Makes a dense `tensor` use the memory, shape and type of `source`."""
+    Tensor.get_tensor(tensor)._share_data_with(Tensor.get_tensor(source))
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """Another dense tensor over the same elements, outside any gradient graph."""
+    return _wrap(Tensor.get_tensor(tensor))
 
 
 def contiguous(tensor: Tensor) -> Tensor:

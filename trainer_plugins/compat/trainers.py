@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,12 @@ def calling(state: State) -> Caller | None:
     return callers.find(lambda owner: isinstance(owner, kinds) and vars(owner).get("state") is state)
 
 
+def other_models(trainer: AnyTrainer) -> list[Layer]:
+    """The frozen reference of a preference trainer, such as DPO's."""
+    found = getattr(trainer, "ref_model", None)
+    return [found] if isinstance(found, Layer) and found is not trainer.model else []
+
+
 def saved_parameters(model: Layer) -> dict[str, Any]:
     """By their keys in a checkpoint. A model with adapters saves only those."""
     return getattr(model, "get_trainable_state_dict", model.state_dict)()
@@ -51,6 +58,17 @@ def before_loading_weights(trainer: AnyTrainer, action: Callable[[], None], patc
         patches.wrap(trainer, name, load)
     if handler := getattr(trainer, "unified_checkpoint_handler", None):
         patches.wrap(handler, "load_unified_checkpoint", load)
+
+
+def around_wrapping(trainer: AnyTrainer, context: Callable[[], AbstractContextManager[None]]) -> None:
+    """From now on the trainer wraps its model for training inside `context()`."""
+
+    def wrap(original: Callable[..., Layer], model: Layer, training: bool = True, **kwargs: Any) -> Layer:
+        with context() if training else nullcontext():
+            return original(model, training=training, **kwargs)
+
+    if "_wrap_model" not in vars(trainer):
+        Patches().wrap(trainer, "_wrap_model", wrap)
 
 
 def load_optimizer_to_host(trainer: AnyTrainer, folder: Path) -> None:

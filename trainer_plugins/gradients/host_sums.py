@@ -49,6 +49,15 @@ class HostSums(Sums):
         self._measure(span)
         self._leaving.add(tensors.size(values), partial(_let_go, transfers, values))
 
+    def add_rows(self, span: Span, numbers: np.ndarray, values: Tensor) -> None:
+        """`span` is a matrix, and `values` are the rows of it with these distinct `numbers`."""
+        first, landing = self._begin(span), devices.host_zeros(tensors.count(values), tensors.dtype_name(values.dtype))
+        transfer = self._link.download([(landing, values)], self._link.mark())
+        target = tensors.as_array(self.column.view(span)).reshape(-1, values.shape[1])
+        self._latest = self._link.worker.submit(partial(_add_rows, transfer, target, numbers, landing, first))
+        self._measure(span)
+        self._leaving.add(tensors.size(values), partial(_let_go, [transfer], values))
+
     def include(self, span: Span) -> None:
         self._known.add(span)
         self._current.add(span)
@@ -153,6 +162,13 @@ def _let_go(transfers: list[Transfer], gradient: Tensor) -> None:
 def _add_when_down(transfer: Transfer, target: Tensor, landing: Tensor, first: bool) -> None:
     transfer.watch()
     _add(target, landing, first=first)
+
+
+def _add_rows(transfer: Transfer, target: np.ndarray, numbers: np.ndarray, landing: Tensor, first: bool) -> None:
+    if first:
+        target.view(np.uint8).fill(0)
+    transfer.watch()
+    target[numbers] += tensors.as_array(landing).reshape(len(numbers), -1).astype(target.dtype)
 
 
 def _add(target: Tensor, values: Tensor, *, first: bool) -> None:

@@ -6,6 +6,7 @@ from trainer_plugins.compat import devices, grads, meshes, tensors
 from trainer_plugins.compat.taking import Taker
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.gradients.gradients import Expected, Gradients
+from trainer_plugins.gradients.host_sums import HostSums
 from trainer_plugins.gradients.loans import Loans
 from trainer_plugins.gradients.scale import Scale
 from trainer_plugins.gradients.sums import Sums
@@ -102,6 +103,11 @@ class TakenGradients(Gradients):
         self._taker.release()
         self.clear(set_to_zero=True)
         self.sums.column.free()
+
+    def add_rows(self, sums: HostSums, index: int, numbers: np.ndarray, values: Tensor) -> None:
+        """Adds a gradient that is zero but for some rows. `sums` are its own, which have to be whole."""
+        self.held[index] = self._pending = True
+        sums.add_rows(self.layout.places[index], numbers, values.contiguous())
 
     def _changed(self, index: int, values: Tensor | None) -> None:
         if values is None:

@@ -49,6 +49,9 @@ class Blocks(Column):
         self.dtype, self.on_host = dtype_name(buffers[0].dtype), on_host(buffers[0])
         self._starts = np.array([buffer.data_ptr() for buffer in buffers], np.int64)
 
+    def put(self, block: int, buffer: Tensor) -> None:
+        self.buffers[block], self._starts[block] = buffer, buffer.data_ptr()
+
     def free(self, block: int | None = None) -> None:
         """Lets go of one buffer, or of all."""
         for index in range(len(self.buffers)) if block is None else [block]:

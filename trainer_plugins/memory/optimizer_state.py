@@ -89,7 +89,8 @@ def _first_value(slot: Slot, span: Span, saved: Tensor | None, weights: Column) 
     if saved is not None:
         return tensors.view(saved, span.offset * slot.width, span.length * slot.width)
     if slot.name == MASTER:
-        return weights.view(span).astype("float32")
+        values = weights.view(span)
+        return tensors.converted(values, "float32") if weights.on_host else values.astype("float32")
     return filled(slot, span.length * slot.width)
 
 

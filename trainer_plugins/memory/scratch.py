@@ -3,9 +3,16 @@
 import os
 import shutil
 import tempfile
+from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import IO
 
+import numpy as np
+
+from trainer_plugins import dtypes, mapped
+from trainer_plugins.compat import tensors
+from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.log import size_text
 
 
@@ -25,6 +32,14 @@ def create(directory: str, size: int, needed: int | None = None) -> IO[bytes]:
     except OSError as error:
         raise _refusal(directory, needed or size, error.strerror) from error
     return file
+
+
+def buffers(directory: str, lengths: Sequence[int], dtype: str) -> list[Tensor]:
+    """Host tensors over one such file."""
+    *starts, total = accumulate(lengths, initial=0)
+    with create(directory, total * dtypes.itemsize(dtype)) as file:
+        values = mapped.map_file(file, writable=True).view(dtypes.stored(dtype))
+    return [tensors.from_array(part) for part in np.split(values, starts[1:])]
 
 
 def _refusal(directory: str, size: int, cause: str | None) -> OSError:

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from paddle.nn import Layer
 
-from trainer_plugins.compat import meshes, tensors
+from trainer_plugins.compat import interception, meshes, tensors
 from trainer_plugins.compat.collectives import Ranks
 
 T = TypeVar("T")
@@ -46,6 +46,7 @@ def check_same_model(ranks: Ranks, model: Layer) -> None:
 
 def take_first_weights(ranks: Ranks, axis: str, model: Layer) -> None:
     for value in {id(value): value for value in model.state_dict().values()}.values():
-        if tensors.has_memory(value) and tensors.count(value) and meshes.placement_on(value, axis) == "replicate":
-            tensors.make_contiguous([value])
-            ranks.broadcast(tensors.flat(value))
+        with interception.held([value]):
+            if tensors.has_memory(value) and tensors.count(value) and meshes.placement_on(value, axis) == "replicate":
+                tensors.make_contiguous([value])
+                ranks.broadcast(tensors.flat(value))

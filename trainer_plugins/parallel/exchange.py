@@ -10,6 +10,7 @@ from trainer_plugins.memory.link import Link
 from trainer_plugins.parallel.averaging import Averager
 from trainer_plugins.parallel.data_parallel import Parallel
 from trainer_plugins.parallel.early_averaging import EarlyAveraging
+from trainer_plugins.parallel.gathering import publish_on_hosts
 from trainer_plugins.parallel.schedule import Request, Schedule
 from trainer_plugins.updates.lane import Lane
 
@@ -107,7 +108,7 @@ class RankExchange(Exchange):
     ) -> None:
         super().__init__(splits)
         self._schedule, self.sharded, self.count = schedule, sharded, schedule.ranks.count
-        self._lanes, self._ranks = lanes, schedule.ranks
+        self._lanes, self._ranks, self._link = lanes, schedule.ranks, link
         self._averagers = {lane: Averager(lane, self._ranks, link) for lane in lanes if lane.traits.level < 2}
         self._early = {
             lane: EarlyAveraging(lane, averager, schedule, parallel)
@@ -174,7 +175,10 @@ class RankExchange(Exchange):
 
     def publish(self, updated: Sequence[np.ndarray]) -> None:
         for lane, active in zip(self._lanes, updated, strict=True):
-            if lane.layout.ranks > 1 and lane.rule.elementwise and lane.weights.resident:
+            if lane.layout.ranks > 1 and lane.rule.elementwise and lane.traits.level < 3:
                 column = lane.weights.column
                 for bucket in lane.layout.touched(active):
-                    self._ranks.all_gather(column.view(bucket.whole), column.view(bucket.share))
+                    if lane.traits.streamed:
+                        publish_on_hosts(column, lane.layout, bucket, self._ranks, self._link)
+                    else:
+                        self._ranks.all_gather(column.view(bucket.whole), column.view(bucket.share))

@@ -47,12 +47,19 @@ class Copies:
     """Tensors of which every rank has the whole, and uses a share. Those in `changed` are compared before that."""
 
     def __init__(
-        self, changed: set[int], read: Callable[[int], Tensor | None], names: Sequence[str], schedule: Schedule
+        self,
+        changed: set[int],
+        more: Callable[[], set[int]],
+        read: Callable[[int], Tensor | None],
+        names: Sequence[str],
+        schedule: Schedule,
     ) -> None:
-        """`read` gives one of them in host memory."""
+        """`more` gives further changed ones, and `read` one of them in host memory."""
+        self._more = more
         self._changed, self._read, self._names, self._schedule = changed, read, names, schedule
 
     def has_edits(self) -> bool:
+        self._changed |= self._more()
         return bool(self._changed)
 
     def commit(self) -> None:

@@ -35,9 +35,9 @@ class _Gathering(Pending[Tensor]):
 
 
 class WeightShards(WeightSource):
-    def __init__(self, names: Sequence[str], dtype: str, layout: Layout, link: Link, schedule: Schedule) -> None:
+    def __init__(self, names: Sequence[str], column: Blocks, layout: Layout, link: Link, schedule: Schedule) -> None:
         self._layout, self._link, self._schedule = layout, link, schedule
-        self.column = Blocks([link.zeros(length, dtype) for length in layout.lengths(whole=False)])
+        self.column = column
         self.values = ShardedValues(self.column, layout, names, link, schedule)
         self._gather_job = schedule.add(self._serve)
         self._asked: dict[int, _Gathering] = {}
@@ -59,6 +59,9 @@ class WeightShards(WeightSource):
         self.values.edits[param] = self._link.host_copy(values)
 
     def store(self, param: int, values: Tensor) -> None:
+        block = self._layout.blocks[self._layout.places[param].block]
+        if tensors.count(self.column.buffers[block.number]) < (length := block.size // self._layout.ranks):
+            self.column.put(block.number, self._link.zeros(length, self.column.dtype))
         self.values.store(param, values)
 
     def _serve(self, request: Request, block: int) -> None:
@@ -75,9 +78,15 @@ class WeightShards(WeightSource):
 
     def _start(self, block: int) -> tuple[Tensor, list[Task]]:
         whole, tasks = paddle.empty([self._layout.blocks[block].size], self.column.dtype), []
+        shares = self.column
+        if shares.on_host and self._link.remote:
+            source = self.column.buffers[block]
+            shares = Blocks([paddle.empty(source.shape, source.dtype)])
+            self._link.upload([(shares.buffers[0], source)], self._link.mark()).precede_compute()
         for bucket in self._layout.buckets_of[block]:
+            share = shares.view(bucket.share if shares is self.column else bucket.share._replace(block=0))
             target = tensors.view(whole, bucket.whole.start, bucket.whole.length)
-            tasks.append(self._schedule.ranks.start_all_gather(target, self.column.view(bucket.share)))
+            tasks.append(self._schedule.ranks.start_all_gather(target, share))
         return whole, tasks
 
     def _show_edits(self, block: int, whole: Tensor) -> None:

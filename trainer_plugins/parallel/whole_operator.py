@@ -19,10 +19,9 @@ class WholeOperator(Operator):
         super().__init__(lane, active, scales)
         self._ranks, self._link = ranks, link
 
-    def __call__(self, bucket: Bucket, gradients: Column, state: Mapping[str, Column]) -> None:
+    def __call__(self, bucket: Bucket, weights: Column, gradients: Column, state: Mapping[str, Column]) -> None:
         whole = {name: self._whole(column, bucket) for name, column in state.items()}
-        with self._lane.weights.whole(bucket.whole.block):
-            super().__call__(bucket, self._whole(gradients, bucket), whole)
+        super().__call__(bucket, weights, self._whole(gradients, bucket), whole)
         for name, column in state.items():
             self._link.copy(column.view(bucket.share), whole[name].view(bucket.share))
 

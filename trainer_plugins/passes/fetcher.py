@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 from trainer_plugins.compat import devices
+from trainer_plugins.log import size_text
 from trainer_plugins.passes.forecast import Forecast
 from trainer_plugins.planning.depths import ahead
 from trainer_plugins.weights.fetched import Fetched
@@ -67,17 +68,26 @@ class Fetcher:
 
     def _bring(self, needed: list[Fetched], wanted: Iterable[Fetched]) -> None:
         if new := [fetched for fetched in wanted if not fetched.is_present and fetched not in self._arriving]:
-            started = []
+            started: list[Fetched] = []
             with self.peers.batch():
                 for fetched in new:
                     try:
                         fetched.start()
-                    except MemoryError:
+                    except MemoryError as error:
                         if fetched in needed:
-                            raise
+                            self._arriving.update(dict.fromkeys(started if isinstance(self.peers, Alone) else ()))
+                            raise _no_room(fetched) from error
                         break  # it can wait until it is needed
                     started.append(fetched)
             self._arriving.update(dict.fromkeys(started))
         for fetched in needed:
             del self._arriving[fetched]
             fetched.wait()
+
+
+def _no_room(fetched: Fetched) -> MemoryError:
+    return MemoryError(
+        f"The device has no room for {fetched.params[0].name}, of {size_text(fetched.size)}, beside the "
+        f"{size_text(devices.live_bytes())} that it holds. Add --offload_activations or --recompute, or use a smaller "
+        "batch."
+    )

@@ -21,6 +21,9 @@ class Lending:
         self._savers: dict[Fetched, int] = {}  # when the loan began
         self._next_look = 0
 
+    def __len__(self) -> int:
+        return len(self._lent)
+
     def __contains__(self, fetched: Fetched) -> bool:
         return fetched in self._lent or self.held[fetched] > 0
 
@@ -38,6 +41,12 @@ class Lending:
         index = list(map(id, fetched.params)).index(identity)
         now, counts = sys.getrefcount(fetched.params[index]), self._lent[fetched]
         counts[index] = min(now, counts.get(index, now))
+
+    def discount(self, fetched: Fetched, identity: int, layers: int) -> None:
+        """So many more layers have the tensor as a parameter, and fetch it when they run."""
+        counts, index = self._lent.get(fetched, {}), list(map(id, fetched.params)).index(identity)
+        if index in counts:
+            counts[index] += layers
 
     def end(self, fetched: Fetched) -> None:
         self._lent.pop(fetched, None)

@@ -50,10 +50,16 @@ class Residency(PassListener, ValueKeeper):
         self._lingering: set[Fetched] = set()  # unused, but viewed
         self._hears_gradient: set[Fetched] = set()
         self._is_backward = self._has_begun_backward = self._saving = False
-        self._patches = Patches()
+        self.looked_up: dict[Layer, Callable[[], Tensor]] = {}  # layers that do not need this weight of theirs whole
+        self.patches = Patches()
+        self._structure: list[int] = []
+        self._holders: Counter[int] = Counter()  # of each parameter
+        self._compiled: set[Layer] = set()
 
     def add(self, fetched: Fetched, *, hears_gradients: bool = False) -> None:
         """Its source has its values. With `hears_gradients`, the caller will call `gradients_done`."""
+        for earlier in dict.fromkeys(self._fetched(fetched.params)):
+            self._forget(earlier)
         self.everything[fetched] = None
         self._hears_gradient.update([fetched] * hears_gradients)
         for param in fetched.params:
@@ -64,6 +70,21 @@ class Residency(PassListener, ValueKeeper):
 
     def remove(self, fetched: Fetched) -> None:
         """The caller gives the tensors their values, and then calls `include`."""
+        self._forget(fetched)
+        for param in fetched.params:
+            interception.keep_values(param, None)
+
+    def absorb(self, other: "Residency") -> None:
+        other.settle()
+        roots, everything = list(other.roots), list(other.everything)
+        other.release()
+        for fetched in everything:
+            if fetched.is_present:
+                fetched.drop()
+            self.add(fetched)
+        self.include(*roots)
+
+    def _forget(self, fetched: Fetched) -> None:
         self.fetcher.forget()
         del self.everything[fetched]
         self._lending.end(fetched)
@@ -71,7 +92,6 @@ class Residency(PassListener, ValueKeeper):
             found.discard(fetched)
         for param in fetched.params:
             del self._of_tensor[id(param)]
-            interception.keep_values(param, None)
 
     def find(self, tensor: Tensor) -> Fetched | None:
         return self._of_tensor.get(id(tensor))
@@ -81,6 +101,9 @@ class Residency(PassListener, ValueKeeper):
         below = {layer for root in roots for layer in layers.eager_layers(root) if layer is not root}
         self.roots = [root for root in dict.fromkeys([*self.roots, *roots]) if root not in below]
         found = dict.fromkeys(layer for root in self.roots for layer in layers.eager_layers(root))
+        if (compiled := set(filter(layers.is_compiled, found))) != self._compiled:  # `to_static` must not trace hooks
+            self._compiled = compiled
+            self._stop_listening()
         for layer in found:
             self.watch(layer)
         self._own = {
@@ -88,21 +111,25 @@ class Residency(PassListener, ValueKeeper):
             for layer in self._own
         }
         self._layers_using = Counter(fetched for own in self._own.values() for fetched in own)
+        for layer, table in self.looked_up.items():
+            self._own[layer] = [fetched for fetched in self._own[layer] if fetched is not self.find(table())]
+        self._structure = layers.structure(self._own)
+        self._count_holders()
 
     def watch(self, layer: Layer) -> None:
         if layer not in self._own:
             self._own[layer] = []
-            listen(layer, self, self._patches)
+            listen(layer, self, self.patches)
             if not layers.is_compiled(layer):
-                layer_hooks.watch_attributes(layer, self._hand_out, self._patches)
-            layer_hooks.watch_state_dict(layer, self._hand_out_entry, self._patches)
+                layer_hooks.watch_attributes(layer, self._hand_out, self.patches)
+            layer_hooks.watch_state_dict(layer, self._hand_out_entry, self.patches)
 
     def before_layer(self, layer: Layer, call: Caller) -> None:
         if not self._is_in_layer():
             self._begin_call()
         self._drop_unused(list(self._lingering))
         self._running.append(_Running(call))
-        self._use(self._own[layer])
+        self._use(self._own.get(layer, []))
 
     def after_layer(self, layer: Layer, outputs: list[Tensor]) -> BackwardListener | None:
         self._is_in_layer()
@@ -199,13 +226,28 @@ class Residency(PassListener, ValueKeeper):
 
     def sweep(self) -> None:
         """Drops what was lent and is no longer referred to."""
-        self._drop_unused([*self._lending.end_unused(), *self._lingering])
+        over = self._lending.end_unused()
+        if len(self._lending) > 1 and self.roots:
+            self._count_holders()
+            over += self._lending.end_unused()
+        self._drop_unused([*over, *self._lingering])
 
     def release(self) -> None:
         """Once nothing is left to fetch."""
-        self._patches.undo()
-        self._own.clear()
+        self._stop_listening()
         self.roots.clear()
+
+    def _stop_listening(self) -> None:
+        self.patches.undo()
+        self._own.clear()
+        self.looked_up.clear()
+
+    def _count_holders(self) -> None:
+        """Tying, and wrapping as LoRA does, read a parameter only to give it to another layer."""
+        before, self._holders = self._holders, layers.holders(self._own)
+        for identity, count in (self._holders - before).items():
+            if identity in self._of_tensor:
+                self._lending.discount(self._of_tensor[identity], identity, count - (identity not in before))
 
     def _fetched(self, values: Iterable[Tensor]) -> list[Fetched]:
         return [self._of_tensor[id(value)] for value in values if id(value) in self._of_tensor]
@@ -219,6 +261,8 @@ class Residency(PassListener, ValueKeeper):
     def _begin_call(self) -> None:
         """With no layer running, one is called: for a forward pass, or to be recomputed in a backward pass."""
         self._is_backward = callers.backward_pass() is not None
+        if self.roots and not self._is_backward and layers.structure(self._own) != self._structure:
+            self.include()
         if self._has_begun_backward:
             self._has_begun_backward = False
             self._lingering.update(self._recomputed, () if self._is_backward else self._until_gradient)

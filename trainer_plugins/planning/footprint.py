@@ -17,7 +17,7 @@ class Footprint(NamedTuple):
 
 def stored(plan: Plan) -> Footprint:
     """What a run holds from its first step to its last: weights, gradients and state."""
-    device, host, disk = _weights(plan), 0, 0
+    device, host, disk = (_weights(plan, tier) for tier in (Tier.DEVICE, Tier.HOST, Tier.DISK))
     for lane in plan.lanes:
         gradients, tier = _gradients(lane), lane.traits.state_tier
         device += lane.state_bytes * (tier is Tier.DEVICE) + (0 if lane.traits.host_sum else gradients)
@@ -33,15 +33,11 @@ def device_state(plan: Plan) -> int:
 def peak(plan: Plan) -> Footprint:
     """The same with what exists for a moment, and with the windows through which buckets pass."""
     device, host, disk = stored(plan)
-    device += max([_in_backward(plan), *(_in_step(lane) for lane in plan.lanes)])
-    if plan.placement.level == 3:  # the weights become whole again when training ends, and the last of them is copied
-        whole = [_weight_bytes(spec) for spec in plan.specs]
+    device += max([_in_backward(plan) + _fetched(plan), *(_in_step(lane) for lane in plan.lanes)])
+    if plan.placement.level == 3 and not plan.placement.offloads_parameters:
+        whole = [spec.weight_bytes for spec in plan.specs]  # as they are when training ends, if there is room
         device = max(device, device_state(plan) + sum(whole) + max(whole))
     return Footprint(device, host + sum(_host_windows(lane, plan) for lane in plan.lanes), disk)
-
-
-def _weight_bytes(spec: ParamSpec) -> int:
-    return spec.size * dtypes.itemsize(spec.dtype)
 
 
 def _gradient_size(lane: LanePlan) -> int:
@@ -49,10 +45,16 @@ def _gradient_size(lane: LanePlan) -> int:
     return 0 if lane.traits.gradient in (None, SPARSE) else dtypes.itemsize(str(lane.traits.gradient))
 
 
-def _weights(plan: Plan) -> int:
-    sharded = [lane for lane in (*plan.lanes, *plan.frozen) if lane.traits.level == 3]
-    elsewhere = sum(sum(map(_weight_bytes, lane.specs)) * (1 - 1 / lane.layout.ranks) for lane in sharded)
-    return sum(map(_weight_bytes, plan.specs)) - round(elsewhere)
+def _weights(plan: Plan, tier: Tier) -> int:
+    lanes = (*plan.lanes, *plan.frozen)
+    sizes = {lane: sum(spec.weight_bytes for spec in lane.specs) for lane in lanes}
+    unplanned = sum(spec.weight_bytes for spec in plan.specs) - sum(sizes.values())
+    own = (
+        sizes[lane] // (lane.layout.ranks if lane.traits.level == 3 else 1)
+        for lane in lanes
+        if lane.traits.weights_tier is tier
+    )
+    return sum(own) + unplanned * (tier is Tier.DEVICE)
 
 
 def _gradients(lane: LanePlan) -> int:
@@ -69,7 +71,9 @@ def _in_backward(plan: Plan) -> int:
     bucket = max(lane.layout.largest_share * lane.layout.ranks for lane in plan.lanes)
     trained = [spec for spec in plan.specs if spec.gradient]
     largest = max(spec.size for spec in trained)
-    fresh = max(spec.size * (3 if spec.tied else 1) for spec in trained)  # two gradients, and then their sum
+    fresh = max(
+        spec.size * (3 if spec.tied and not placement.offloads_parameters else 1) for spec in trained
+    )  # two gradients, and then their sum
     if placement.sharding is None or placement.level < 2:
         leaving = _leaving(trained, again=placement.accumulates) if placement.offloads_gradients else 0
         return size * max(fresh, leaving)
@@ -78,6 +82,12 @@ def _in_backward(plan: Plan) -> int:
         return size * (largest + max(fresh, 2 * largest) + reduced + ahead([spec.size for spec in trained]))
     unfinished = min(sum(spec.size for spec in trained), max(largest, bucket) + 2 * bucket)
     return size * (max(fresh, largest + unfinished) + reduced)
+
+
+def _fetched(plan: Plan) -> int:
+    """The weights of the layer that runs, and those that come next. Level 3 counts its own."""
+    streamed = [s.weight_bytes for lane in (*plan.lanes, *plan.frozen) if lane.traits.streamed for s in lane.specs]
+    return max(streamed) + ahead(streamed) if streamed and plan.placement.level < 3 else 0
 
 
 def _leaving(specs: list[ParamSpec], *, again: bool) -> int:
@@ -104,7 +114,9 @@ def _host_windows(lane: LanePlan, plan: Plan) -> int:
     traits, layout = lane.traits, lane.layout
     total = 0
     if lane.host_update and plan.placement.has_device:
-        passing = dtypes.itemsize(traits.dtype) + (0 if traits.host_sum else _gradient_size(lane))
+        passing = dtypes.itemsize(traits.dtype) * (not traits.streamed) + (
+            0 if traits.host_sum else _gradient_size(lane)
+        )
         total += min(UPDATE_WINDOWS, layout.bucket_count) * layout.largest_share * passing
     if traits.host_sum and plan.placement.accumulates:
         total += landing_elements(layout.largest_block, layout.capacity, layout.size) * _gradient_size(lane)

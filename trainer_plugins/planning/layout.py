@@ -5,7 +5,7 @@ A *bucket* is a unit of work: a range of a block. Each rank owns an equal *share
 stores only its shares lays them end to end. A *segment* is the part of one parameter inside one share.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -164,6 +164,16 @@ class Layout:
                     local = bucket.share.local + start - origin
                     yield rank, Span(place.block, start, stop - start, local, param, start - place.start)
 
+    def parts(self, span: Span, params: Iterable[int]) -> list[Span]:
+        """What these parameters have in a span."""
+        found = []
+        for place in (self.places[param] for param in params):
+            start, stop = max(place.start, span.start), min(place.start + place.length, span.start + span.length)
+            if start < stop:
+                local = span.local + start - span.start
+                found.append(Span(span.block, start, stop - start, local, place.param, start - place.start))
+        return found
+
     def _bucket_size(self, block: Block) -> int:
         return self.capacity if self._split else block.size
 
@@ -180,10 +190,4 @@ class Layout:
     def _bucket(self, whole: Span, params: list[int]) -> Bucket:
         length = whole.length // self.ranks
         share = Span(whole.block, whole.start + self.rank * length, length, whole.start // self.ranks)
-        segments = []
-        for place in (self.places[param] for param in params):
-            start, stop = max(place.start, share.start), min(place.start + place.length, share.start + length)
-            if start < stop:
-                local = share.local + start - share.start
-                segments.append(Span(whole.block, start, stop - start, local, place.param, start - place.start))
-        return Bucket(whole, share, segments, np.array(params, np.int64))
+        return Bucket(whole, share, self.parts(share, params), np.array(params, np.int64))

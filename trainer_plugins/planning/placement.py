@@ -15,6 +15,8 @@ class Offload:
     gradients: bool = False
     directory: str | None = None
     ratio: float = 1.0
+    parameters: bool = False  # with them, `ratio` is of weights, gradients and state together
+    activations: bool = False
 
     def __post_init__(self) -> None:
         if self.update not in UPDATES:
@@ -62,6 +64,10 @@ class Placement:
         return self.offload is not None and self.offload.gradients
 
     @property
+    def offloads_parameters(self) -> bool:
+        return self.offload is not None and self.offload.parameters
+
+    @property
     def takes_gradients(self) -> bool:
         """Whether gradients leave their parameters during the backward pass."""
         return self.offloads_gradients or self.level >= 2
@@ -76,8 +82,8 @@ class Placement:
         return self.sharding is not None and not (self.level or self.offload or self.flatten)
 
     def after_training(self) -> "Placement":
-        """The model is a plain model again, and offloaded state stays where it is."""
-        offload = self.offload and replace(self.offload, gradients=False)
+        """Gradients are plain again, and offloaded state and weights stay where they are."""
+        offload = self.offload and replace(self.offload, gradients=False, activations=False)
         return replace(self, flatten=False, sharding=None, offload=offload)
 
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
+from itertools import accumulate
 from typing import NamedTuple
 
 from trainer_plugins import dtypes
@@ -12,6 +13,7 @@ from trainer_plugins.planning.layout import Layout
 from trainer_plugins.planning.placement import Placement
 from trainer_plugins.planning.specs import SPARSE, ParamSpec, SlotSpec
 
+_ADAPTER_SHARE = 0.1
 _STAGED_BUCKETS = 1.25  # the state of one bucket, of which three are on the device with the operator's temporaries
 
 
@@ -33,6 +35,11 @@ class Traits(NamedTuple):
     state_tier: Tier = Tier.DEVICE
     why_whole: str | None = None
     split_axes: tuple[str, ...] = ()
+    weights_tier: Tier = Tier.DEVICE
+
+    @property
+    def streamed(self) -> bool:
+        return self.weights_tier is not Tier.DEVICE
 
     @property
     def offloaded(self) -> bool:
@@ -67,18 +74,51 @@ def plan(specs: Sequence[ParamSpec], placement: Placement) -> Plan:
     Raises:
         ValueError: The placement asks for a host update that does not exist.
     """
-    offloaded = _state_to_offload(specs, placement.offload.ratio) if placement.offload else set()
+    offloaded = _to_offload(specs, placement)
+    streamed = _to_stream(specs, placement, offloaded)
     alike: dict[Traits, list[int]] = defaultdict(list)
     for number, spec in enumerate(specs):
+        weights_tier = _tier(placement, offloaded=number in streamed)
         if spec.gradient is not None:
-            alike[_traits(spec, placement, offloaded=number in offloaded)].append(number)
+            alike[_traits(spec, placement, weights_tier, offloaded=number in offloaded)].append(number)
         # Frozen vectors stay whole: they are small, and a forward pass may write them, as batch norm does.
         elif _level(spec, placement) == 3 and len(spec.shape) > 1:
-            alike[Traits(spec.dtype, level=3)].append(number)
+            alike[Traits(spec.dtype, level=3, weights_tier=weights_tier)].append(number)
+        elif number in streamed:
+            alike[Traits(spec.dtype, level=0, weights_tier=weights_tier)].append(number)
     # Lanes that stay on the device come first, so that their kernels run while the host works on the others.
-    lanes = [_lane(traits, alike[traits], specs, placement) for traits in sorted(alike, key=lambda t: t.offloaded)]
+    order = sorted(alike, key=lambda traits: (traits.streamed, traits.offloaded))
+    lanes = [_lane(traits, alike[traits], specs, placement) for traits in order]
     trained = [lane for lane in lanes if lane.traits.gradient]
     return Plan(placement, specs, trained, [lane for lane in lanes if not lane.traits.gradient])
+
+
+def _to_offload(specs: Sequence[ParamSpec], placement: Placement) -> set[int]:
+    if placement.offload is None or not placement.offload.parameters:
+        return _state_to_offload(specs, placement.offload.ratio) if placement.offload else set()
+    # What stays is trained weights before frozen ones, and the first layers, whose pass then hides the others' update.
+    movable = [number for number, spec in enumerate(specs) if spec.may_offload]
+    movable.sort(key=lambda number: (specs[number].gradient is None, specs[number].layer or 0))
+    room = (1 - placement.offload.ratio) * sum(specs[number].training_bytes for number in movable)
+    totals = accumulate(specs[number].training_bytes for number in movable)
+    return {number for number, total in zip(movable, totals, strict=True) if total > room}
+
+
+def _to_stream(specs: Sequence[ParamSpec], placement: Placement, offloaded: set[int]) -> set[int]:
+    """Vectors stay on the device, and so do small adapters on a frozen base."""
+    if not (placement.offloads_parameters and placement.has_device):
+        return set()
+    has_adapters = sum(s.size for s in specs if s.gradient) <= _ADAPTER_SHARE * sum(spec.size for spec in specs)
+
+    def streams(spec: ParamSpec) -> bool:
+        is_adapter = has_adapters and spec.gradient is not None and spec.weight_bytes < placement.bucket_bytes
+        return len(spec.shape) > 1 and spec.layer is not None and spec.gradient != SPARSE and not is_adapter
+
+    return {number for number in offloaded if streams(specs[number])}
+
+
+def _tier(placement: Placement, *, offloaded: bool) -> Tier:
+    return Tier.DEVICE if not offloaded else Tier.DISK if placement.directory else Tier.HOST
 
 
 def _state_to_offload(specs: Sequence[ParamSpec], ratio: float) -> set[int]:
@@ -99,16 +139,18 @@ def _level(spec: ParamSpec, placement: Placement) -> int:
     return min(placement.level, 2) if spec.layer is None else placement.level
 
 
-def _traits(spec: ParamSpec, placement: Placement, *, offloaded: bool) -> Traits:
+def _traits(spec: ParamSpec, placement: Placement, weights_tier: Tier, *, offloaded: bool) -> Traits:
+    leaves = placement.offloads_gradients and (offloaded or not placement.offloads_parameters)
     sum_dtype = "float32" if placement.accumulates and spec.gradient in dtypes.HALF else spec.gradient
     return Traits(
         dtype=spec.dtype,
         level=_level(spec, placement),
         gradient=spec.gradient,
-        host_sum=sum_dtype if placement.offloads_gradients and spec.gradient != SPARSE else None,
+        host_sum=sum_dtype if leaves and spec.gradient != SPARSE else None,
         main_grad=spec.main_grad,
         slots=spec.slots,
-        state_tier=Tier.DEVICE if not offloaded else Tier.DISK if placement.directory else Tier.HOST,
+        state_tier=_tier(placement, offloaded=offloaded),
+        weights_tier=weights_tier,
         why_whole=spec.update.why_whole,
         split_axes=spec.split_axes,
     )
@@ -116,7 +158,8 @@ def _traits(spec: ParamSpec, placement: Placement, *, offloaded: bool) -> Traits
 
 def _lane(traits: Traits, numbers: list[int], everyone: Sequence[ParamSpec], placement: Placement) -> LanePlan:
     by_layer = traits.level == 3  # such a block is fetched for one layer. Otherwise, alike neighbours share calls
-    numbers = sorted(numbers, key=lambda n: (everyone[n].layer or 0,) if by_layer else everyone[n].treatment)
+    in_order = by_layer or traits.streamed  # the next forward pass waits for each layer's update in turn
+    numbers = sorted(numbers, key=lambda n: (everyone[n].layer or 0,) if in_order else everyone[n].treatment)
     specs = [everyone[number] for number in numbers]
     host_update = _uses_kernel(traits, specs, placement)
     sharding = placement.sharding if traits.level else None

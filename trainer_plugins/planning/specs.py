@@ -52,3 +52,13 @@ class ParamSpec:
     @property
     def state_bytes(self) -> int:
         return self.size * sum(slot.element_bytes for slot in self.slots)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.size * dtypes.itemsize(self.dtype)
+
+    @property
+    def training_bytes(self) -> int:
+        """Of the weights, the gradient and the state."""
+        gradient = 0 if self.gradient in (None, SPARSE) else self.size * dtypes.itemsize(str(self.gradient))
+        return self.weight_bytes + gradient + self.state_bytes

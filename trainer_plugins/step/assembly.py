@@ -11,6 +11,8 @@ from trainer_plugins.gradients.host_sums import HostSums
 from trainer_plugins.gradients.separate_gradients import SeparateGradients
 from trainer_plugins.gradients.sums import DeviceSums, Sums
 from trainer_plugins.gradients.taken_gradients import TakenGradients
+from trainer_plugins.memory import host_memory, scratch
+from trainer_plugins.memory.columns import Blocks
 from trainer_plugins.memory.disk import DiskStore
 from trainer_plugins.memory.host_memory import Copied
 from trainer_plugins.memory.link import Link
@@ -23,16 +25,19 @@ from trainer_plugins.parallel.sharded_gradients import ShardedGradients
 from trainer_plugins.parallel.sharded_values import ShardedValues
 from trainer_plugins.parallel.weight_shards import WeightShards
 from trainer_plugins.parallel.whole_operator import WholeOperator
+from trainer_plugins.passes import hosting
 from trainer_plugins.passes.residency import Residency
 from trainer_plugins.planning.planner import LanePlan, Tier
+from trainer_plugins.step import weight_places
 from trainer_plugins.step.blueprint import Blueprint
 from trainer_plugins.updates.device import DeviceUpdate
 from trainer_plugins.updates.host import HostUpdate
 from trainer_plugins.updates.lane import Lane, Update
 from trainer_plugins.updates.operator import Operator
 from trainer_plugins.updates.registry import rule_for
-from trainer_plugins.weights.fetched_weights import FetchedWeights
+from trainer_plugins.weights.fetched_weights import FetchedBlock, FetchedWeights
 from trainer_plugins.weights.flat_weights import FlatWeights
+from trainer_plugins.weights.hosted_weights import HostedWeights
 from trainer_plugins.weights.separate_weights import SeparateWeights
 from trainer_plugins.weights.watched_weights import WatchedWeights
 from trainer_plugins.weights.weights import Weights
@@ -46,23 +51,18 @@ class Assembly:
         parallel, plan = blueprint.parallel, blueprint.plan
         self._schedule = schedule_of(parallel.ranks) if parallel else None
         self._weights: dict[LanePlan, Weights] = {}
-        self._fetched: list[FetchedWeights] = []
+        self._blocks: list[FetchedBlock] = []
         self._gradients: list[Gradients] = []
         self._watched: list[WatchedWeights] = []
-        self.residency: Residency | None = None
+        self.residency = weight_places.arrange(blueprint, link)
         self.edited_weights: list[Edited] = []
         self.sharded_gradients: list[Edited] = []
         splits = {axis: collectives.along(mesh, axis) for axis, mesh in blueprint.splits.items()}
         try:
             for planned in (*plan.lanes, *plan.frozen):
                 self._weights[planned] = self._weights_of(planned)
-            if parallel and self._schedule and self._fetched:
-                self.residency = Residency()
-                for block in (block for weights in self._fetched for block in weights.blocks):
-                    block.store()
-                    self.residency.add(block, hears_gradients=True)
-                self.residency.fetcher.peers = self._schedule
-                self.residency.include(parallel.model)
+            if self._schedule and self.residency and self._blocks:
+                weight_places.shard(blueprint, self.residency, self._blocks, self._schedule)
             self.lanes = [self._lane(planned) for planned in plan.lanes]
             self.updates = [self._update(*pair) for pair in zip(plan.lanes, self.lanes, strict=True)]
         except BaseException:
@@ -85,12 +85,18 @@ class Assembly:
             for name, column in lane.state.store.columns.items()
         }
 
-    def copies(self, changed: set[int], read: Callable[[int], Tensor | None], names: Sequence[str]) -> Copies:
+    def copies(
+        self,
+        changed: set[int],
+        read: Callable[[int], Tensor | None],
+        names: Sequence[str],
+        more: Callable[[], set[int]] = set,
+    ) -> Copies:
         def on_host(index: int) -> Tensor | None:
             return None if (found := read(index)) is None else self._link.to_host(tensors.contiguous(found))
 
         assert self._schedule
-        return Copies(changed, on_host, names, self._schedule)
+        return Copies(changed, more, on_host, names, self._schedule)
 
     def release(self) -> None:
         """Leaves a plain model behind. Gradients go first, which makes room for whole weights."""
@@ -100,16 +106,9 @@ class Assembly:
             self._watched.pop().release()
         if self._schedule and not self._blueprint.placement.level:  # sharded state outlasts training
             self._schedule.guard_collectives(on=False)
-        if self.residency:
-            self.residency.settle()
-            for block in (block for weights in self._fetched for block in weights.blocks):
-                if block in self.residency.everything:
-                    block.leave()
-                    self.residency.remove(block)
-                    for param in block.params:
-                        tensors.replace_memory(param, tensors.flat(param).clone())
-            self.residency.release()
-            self.residency = None
+        if self.residency and self._blocks:
+            weight_places.unshard(self._blueprint, self.residency, self._blocks, self._link)
+        self.residency, self._blocks = None, []
         while self._weights:
             self._weights.popitem()[1].release()
 
@@ -117,15 +116,38 @@ class Assembly:
         params, layout, link = self._blueprint.params_of(plan), plan.layout, self._link
         names = [spec.name for spec in plan.specs]
         if self._schedule and plan.traits.level == 3:
-            shards = WeightShards(names, plan.traits.dtype, layout, link, self._schedule)
+            shards = WeightShards(names, self._shares_of(plan), layout, link, self._schedule)
             self.edited_weights.append(shards.values)
-            self._fetched.append(FetchedWeights(params, layout, shards, link))
-            return self._fetched[-1]
+            fetched = FetchedWeights(params, layout, shards, link)
+            self._blocks += fetched.blocks
+            return fetched
+        if self.residency and plan.traits.streamed:
+            return self._hosted_weights(plan, self.residency)
         weights = FlatWeights(params, layout, link) if plan.flat else SeparateWeights(params, link)
         if layout.ranks > 1:
             self._watched.append(WatchedWeights(params))
             self.edited_weights.append(self.copies(self._watched[-1].changed, params.__getitem__, names))
         return weights
+
+    def _hosted_weights(self, plan: LanePlan, residency: Residency) -> Weights:
+        hosted = [one for param in self._blueprint.params_of(plan) if (one := hosting.hosted(residency, param))]
+        weights = HostedWeights(hosted, plan.layout, self._blueprint.placement.directory)
+        if plan.layout.ranks > 1:
+            names = [spec.name for spec in plan.specs]
+            self.edited_weights.append(self.copies(set(), lambda index: hosted[index].home, names, weights.edited))
+        return weights
+
+    def _shares_of(self, plan: LanePlan) -> Blocks:
+        lengths, dtype, directory = (
+            plan.layout.lengths(whole=False),
+            plan.traits.dtype,
+            self._blueprint.placement.directory,
+        )
+        if not plan.traits.streamed:
+            return Blocks([self._link.zeros(1, dtype) for _ in lengths])  # each grows as its weights leave
+        if directory:
+            return Blocks(scratch.buffers(directory, lengths, dtype))
+        return Blocks(host_memory.zeros(lengths, dtype, Copied.EACH_PASS))
 
     def _lane(self, plan: LanePlan) -> Lane:
         blueprint, traits = self._blueprint, plan.traits
@@ -172,6 +194,13 @@ class Assembly:
             return SeparateGradients(expected, link)
         # The backward pass cannot add into a flat view a gradient that is distributed, or that `master_grad` widens
         # afterwards. Flat views meet those with a new layout, which would lose what other lanes have taken by then.
+        if self.residency and traits.streamed and traits.host_sum:
+            on_host = HostSums(layout, traits.host_sum, link, whole=True, measures=not parallel)
+            taken = TakenGradients(expected, layout, on_host, link, wrapped=wrapped)
+            for index, param in enumerate(expected.params):
+                if hosted := hosting.hosted(self.residency, param):
+                    hosted.row_sink = partial(taken.add_rows, on_host, index)
+            return taken
         if takes or blueprint.distributed or expected.form != grads.expected_dtype(expected.params[0]):
             return TakenGradients(expected, layout, self._sums_of(plan, whole=True), link, wrapped=wrapped)
         return FlatGradients(expected, layout, link)

@@ -36,12 +36,16 @@ class Blueprint:
         placement: Placement,
         *,
         parallel: Parallel | None,
+        model: Layer | None,
         forms: Mapping[str, str],
         merged_groups: bool,
     ) -> None:
         if reason := optimizers.unreachable_reason(optimizer):
             raise ValueError(f"{reason}. Use another optimizer, or train without the flags of trainer_plugins.")
         self.optimizer, self.placement, self.parallel = optimizer, placement, parallel
+        self.model = model = parallel.model if parallel else model
+        if placement.offloads_parameters and model is None:
+            raise ValueError("--offload_parameters needs the model. Add the callback to a Trainer, or pass model=.")
         self.groups = optimizers.groups(optimizer, merged=merged_groups)
         self._group_sizes = optimizers.group_sizes(optimizer)
         everyone = members_of(optimizer, self.groups)
@@ -57,8 +61,8 @@ class Blueprint:
         self.members = [member for member in everyone if not (member.param.stop_gradient or self.on_mesh)]
         self.member_ids = {id(member.param) for member in self.members}
         self.keys = {slot.key for member in self.members for slot in member.slots}
-        model = parallel.model if parallel and placement.level == 3 else None
-        others = [p for p in model.parameters() if p.stop_gradient and tensors.count(p)] if model else []
+        model = model if placement.level == 3 or placement.offloads_parameters else None
+        others = [p for p in model.parameters() if self._is_only_read(p) and tensors.count(p)] if model else []
         self._params = [*(member.param for member in self.members), *others]
         survey = Survey(model, parallel.excluded if parallel else frozenset())
         trained = survey.trained(self.members, self._settings(self.members), forms) if self.members else []
@@ -95,11 +99,18 @@ class Blueprint:
         thawed = not all(param.stop_gradient for param in self._frozen)
         return thawed or optimizers.group_sizes(self.optimizer) != self._group_sizes
 
+    def _is_only_read(self, param: Tensor) -> bool:
+        return param.stop_gradient or (self.placement.level < 3 and id(param) not in self.member_ids)
+
     def _settings(self, members: Sequence[Member]) -> Settings:
         return Settings(self.optimizer, self.groups, [m.param for m in members], [m.group for m in members])
 
     def _refuse_what_buckets_cannot_hold(self, params: list[Tensor], forms: Mapping[str, str]) -> None:
         distributed = [param for param in params if param.is_dist()]
+        if distributed and self.placement.offloads_parameters:
+            raise ValueError(
+                f"--offload_parameters cannot stream {distributed[0].name}, a distributed tensor. Remove it."
+            )
         if self.parallel:
             mesh_checks.check_averaging(distributed, self.parallel)
         if not self.on_mesh and (obstacle := mesh_checks.obstacle(distributed, self.parallel)):

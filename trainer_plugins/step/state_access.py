@@ -89,8 +89,13 @@ class StateAccess(ValueKeeper):
         self._in_use.insert(0, entry)
         return lambda: self._in_use.remove(entry)
 
+    @property
+    def is_exposed(self) -> bool:
+        """Whether other code may have a reference to any of the state."""
+        return self._is_seen or self._tables.are_used()
+
     def take_changes(self) -> None:
-        if self._is_seen or self._tables.are_used():
+        if self.is_exposed:
             for entry in self._entries.values():
                 self._take_change(entry)
         self._shows_all = False

@@ -65,12 +65,17 @@ class Step:
         self._create_state(present)  # as stock does: after the clip, and even on an overflow
         if scales is None:  # overflow: the scaler backs off and no state moves
             return
+        self.link.drain()  # an upload may still be reading weights on the host
         ready = self.link.mark() if self.blueprint.placement.offload else None
         for lane, update, active, scale in zip(self.lanes, self.assembly.updates, present, scales, strict=True):
             if active.any():
                 with devices.stage("update"):
                     update.apply(active, scale, ready)
                 lane.advance_powers(active)
+        if (
+            self.exchange.sharded or self.state.is_exposed
+        ):  # otherwise streamed weights are updated beside the next pass
+            self.link.worker.finish()
         with devices.stage("publish weights"):
             self.exchange.publish(present)
         self.state.refresh()
@@ -100,6 +105,7 @@ class Step:
     def release(self) -> set[str]:
         """Leaves a plain model behind, and the state where it is. Returns the parameters that lose a gradient."""
         self._take_changes()
+        self.link.worker.finish()
         held = {param.name for lane in self.lanes for param in lane.gradients.held_parameters()}
         self.gradients.release()
         self.assembly.release()
@@ -112,13 +118,15 @@ class Step:
 
     def load_state(self) -> None:
         """Replaces the lanes' state by what the optimizer's tables hold, and leaves views of it in the tables."""
+        self.link.worker.finish()
         self._resumed = self._tables.loaded and not self._trusts_state
         self.state.forget()
         saved = self._tables.remove(self.blueprint.keys)
-        self._tables.watch()
+        self._tables.watch(self.link.worker.finish)
         for lane in self.lanes:
             lane.state.exists[:] = False
-        for lane, param in self._in_order([(lane, p) for lane in self.lanes for p in range(len(lane.state.slots))]):
+        everyone = [(lane, param) for lane in self.lanes for param in range(len(lane.state.slots))]
+        for lane, param in self._in_order(everyone):
             if found := [slot for slot in lane.state.slots[param] if slot.key in saved]:
                 tensor = lane.settings.params[param]
                 self._create(lane, param, {s.key: _own(tensor, s, saved.pop(s.key)) for s in found})

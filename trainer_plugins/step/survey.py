@@ -72,6 +72,7 @@ class Survey:
             dtype=tensors.dtype_name(param.dtype),
             layer=self._first_layer.get(id(param)),
             tied=self._uses[id(param)] > 1,
+            may_offload=getattr(param, "is_offload_opt", True),
             may_shard=param.name not in self._excluded,
         )
 
@@ -94,7 +95,6 @@ class Survey:
                     update=UpdateSpec(rule.why_whole, rule.why_no_kernel(name, spec.dtype, state, regularizers[index])),
                     treatment=tuple(treatment),
                     main_grad=grads.has_main_grad(param),
-                    may_offload=getattr(param, "is_offload_opt", True),
                     split_axes=meshes.split_axes(param),
                 )
             )

@@ -12,10 +12,21 @@ def describe(blueprint: Blueprint) -> str:
     parts = [
         f"--auto_dp: {_parallel(blueprint, blueprint.parallel)}" if blueprint.parallel else "",
         f"--offload_optimizer: {_offload(blueprint)}" if blueprint.placement.offload else "",
+        _streaming(blueprint),
         f"--flatten_param_grads: {_flatten(blueprint)}" if blueprint.placement.flatten else "",
         *_custom_clips(blueprint),
     ]
     return " ".join(part for part in parts if part) or "The optimizer state is whole again."
+
+
+def _streaming(blueprint: Blueprint) -> str:
+    placement, lanes = blueprint.placement, (*blueprint.plan.lanes, *blueprint.plan.frozen)
+    streamed = sum(spec.weight_bytes for lane in lanes if lane.traits.streamed for spec in lane.specs)
+    where = placement.directory or "host memory"
+    found = [f"--offload_parameters: {size_text(streamed)} of weights stream from {where}."] * bool(streamed)
+    if placement.offload and placement.offload.activations and placement.has_device:
+        found.append("--offload_activations: what the backward pass needs waits in host memory.")
+    return " ".join(found)
 
 
 def _custom_clips(blueprint: Blueprint) -> list[str]:

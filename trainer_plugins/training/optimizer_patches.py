@@ -192,6 +192,8 @@ class OptimizerPatches:
                 grads.clear(param, set_to_zero=set_to_zero)
 
     def _state_dict(self, original: Callable[[], StateDict]) -> StateDict:
+        if self._run.step:
+            self._run.step.link.worker.finish()
         if self._run.step and not self._run.streams_state:
             self._run.step.state.show_all()
         return original()

@@ -37,14 +37,13 @@ def start_on_ranks(
         sharding = Sharding(level=check_level(level), rank=ranks.rank, ranks=ranks.count)
         excluded = excluded_parameters(model, exclude)
         parallel = Parallel(ranks=ranks, axis=axis, model=model, excluded=excluded, wrapped=wrapped)
-        return configure(optimizer, lambda placement: replace(change(placement), sharding=sharding), parallel)
+        return configure(optimizer, lambda placement: replace(change(placement), sharding=sharding), parallel, model)
 
     if earlier := run_of(optimizer):
         earlier.release_model()
     agreement.check_same_model(ranks, model)
     with undoing_on_error(optimizer):
         run = agreement.on_every_rank(ranks, attach)
-    run.use_model(model)
     agreement.take_first_weights(ranks, axis, model)
     return run
 

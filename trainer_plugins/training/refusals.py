@@ -1,12 +1,13 @@
 """Refusals that come before the first step."""
 
 from trainer_plugins import host
-from trainer_plugins.compat import collectives, optimizers, slots, tensors
+from trainer_plugins.compat import collectives, devices, optimizers, slots, tensors
 from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.host import local_ranks
 from trainer_plugins.log import logger, size_text
 from trainer_plugins.memory import scratch
+from trainer_plugins.passes import hosting
 from trainer_plugins.planning import footprint
 from trainer_plugins.planning.placement import Placement
 from trainer_plugins.step.blueprint import Blueprint
@@ -27,12 +28,29 @@ def check_room(blueprint: Blueprint, *, final: bool) -> None:
                 logger.warning("--offload_dir %s is in RAM (tmpfs), so it saves none. Use a disk.", placement.directory)
     present = slots.StateTables(blueprint.optimizer).contents().values()
     held = sum(tensors.size(t) for t in present if isinstance(t, Tensor) and t.is_dense() and tensors.on_host(t))
+    held += hosting.hosted_bytes(blueprint.model) if blueprint.model and placement.offloads_parameters else 0
     needed, available = wanted // shares * local_ranks(), host.memory().available + held * local_ranks()
+    if needed > available and placement.offloads_parameters:
+        raise MemoryError(
+            f"The weights, gradients and optimizer state need {size_text(needed)} of host memory, and "
+            f"{size_text(available)} is available. Put weights and state on disk with --offload_dir, shrink the state "
+            "with --offload_state_bits, or train adapters."
+        )
     if needed > available:
         raise MemoryError(
             f"The optimizer state needs {size_text(needed)} of host memory, and {size_text(available)} is available. "
             "Put it on disk with --offload_dir, or keep a part on the device with --offload_ratio."
         )
+
+
+def check_layers_fit(blueprint: Blueprint) -> None:
+    """A streamed weight is on the device together with its gradient."""
+    lanes = [lane for lane in (*blueprint.plan.lanes, *blueprint.plan.frozen) if lane.traits.streamed]
+    sizes = {spec.name: spec.training_bytes - spec.state_bytes for lane in lanes for spec in lane.specs}
+    if sizes and blueprint.model and max(sizes.values()) > devices.capacity():
+        paths = {param.name: path for path, param in blueprint.model.named_parameters()}
+        largest = max(sizes, key=sizes.__getitem__)
+        raise hosting.too_large(f"The layer of {paths[largest]}", sizes[largest])
 
 
 def check_no_stock_plugin(optimizer: AnyOptimizer) -> None:
@@ -50,5 +68,8 @@ def check_wrappers(optimizer: AnyOptimizer, placement: Placement) -> None:
                 "The optimizer of dist.shard_optimizer updates by itself, and would bypass this step. Use the plain "
                 "optimizer: sharding levels 1 to 3 do the work of its stages."
             )
-        if optimizers.is_look_ahead(wrapper) and placement.level == 3:
-            raise ValueError("LookAhead works on whole weights. Train at a sharding level of 2 or less.")
+        if optimizers.is_look_ahead(wrapper) and (placement.level == 3 or placement.offloads_parameters):
+            raise ValueError(
+                "LookAhead works on whole weights. Train at a sharding level of 2 or less, "
+                "and without --offload_parameters."
+            )

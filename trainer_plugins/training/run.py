@@ -20,6 +20,7 @@ from trainer_plugins.log import logger
 from trainer_plugins.memory.link import Link
 from trainer_plugins.parallel import agreement
 from trainer_plugins.parallel.data_parallel import Parallel
+from trainer_plugins.passes.activations import Activations, offload_activations
 from trainer_plugins.patches import Patches
 from trainer_plugins.planning.placement import Placement
 from trainer_plugins.planning.specs import SPARSE
@@ -46,9 +47,13 @@ def run_of(optimizer: AnyOptimizer) -> "Run | None":
     return vars(optimizers.innermost(optimizer)).get(_NAME)
 
 
-def configure(optimizer: AnyOptimizer, change: Change, parallel: Parallel | None = None) -> "Run":
+def configure(
+    optimizer: AnyOptimizer, change: Change, parallel: Parallel | None = None, model: Layer | None = None
+) -> "Run":
     """Changes the placement of the optimizer's run. If that cannot work, it raises and leaves all as it was."""
     run = run_of(optimizer) or Run(optimizers.innermost(optimizer))
+    if model is not None:
+        run.use_model(model)
     run.configure(optimizer, change(run.placement), parallel or run.parallel)
     return run
 
@@ -82,7 +87,9 @@ class Run:
         self.outer: AnyOptimizer = optimizer  # what the trainer calls: the optimizer, or a wrapper around it
         self.placement, self.phase = Placement(), Phase.UNBUILT
         self.parallel: Parallel | None = None
+        self.model: Layer | None = None
         self.step: Step | None = None
+        self.activations: Activations | None = None
         self.loop: Caller | None = None  # the trainer and its running `train`, unless this is a plain loop
         self.link = Link(self.placement.bucket_bytes)
         self.until_the_end = Patches()  # of the trainer's objects, undone when training ends
@@ -101,17 +108,25 @@ class Run:
             tables = slots.StateTables(self.optimizer)
             saved_state.check(blueprint, tables.contents(), resuming=tables.loaded)
         refusals.check_room(blueprint, final=False)
+        refusals.check_layers_fit(blueprint)
         self._place(placement, parallel)
         self.outer, self._announced = outer, False
         vars(self.optimizer)[_NAME] = self
         _runs.add(self)
         self._patches.install()
+        if placement.offload and placement.offload.activations:
+            if self.model is None:
+                raise ValueError(
+                    "Offloading activations needs the model. Add the callback to a Trainer, or pass model=."
+                )
+            self.activations = offload_activations(self.model, self.link, self.until_the_end) or self.activations
 
     def use_trainer(self, loop: Caller, *, trusts_state: bool) -> None:
         """With `trusts_state`, the trainer has checked that the weights of its checkpoint fit the model."""
         self.loop, self._trusts_state = loop, trusts_state
 
     def use_model(self, model: Layer) -> None:
+        self.model = model
         self._forms |= {param.name: SPARSE for param in layers.sparse_parameters(model)}
 
     def use_scaler(self, scaler: Scaler) -> None:
@@ -241,4 +256,6 @@ class Run:
 
     def _blueprint(self, outer: AnyOptimizer, placement: Placement, parallel: Parallel | None) -> Blueprint:
         merged = optimizers.merges_groups(outer)
-        return Blueprint(self.optimizer, placement, parallel=parallel, forms=self._forms, merged_groups=merged)
+        return Blueprint(
+            self.optimizer, placement, parallel=parallel, model=self.model, forms=self._forms, merged_groups=merged
+        )

@@ -17,6 +17,7 @@ from trainer_plugins.updates.settings import Scales
 
 class _Staged(NamedTuple):
     upload: Transfer
+    weights: Column
     gradients: Column
     state: Mapping[str, Column]
     write_back: Pairs
@@ -30,6 +31,7 @@ class DeviceUpdate(Update):
 
     def apply(self, active: np.ndarray, scales: Scales, ready: Mark | None) -> None:
         store, link = self._lane.state.store, self._link
+        link.worker.finish()
         operator = self._operator(self._lane, active, scales)
         buckets = self._lane.layout.touched(active)
         leaving: tuple[Bucket, Transfer] | None = None
@@ -40,7 +42,7 @@ class DeviceUpdate(Update):
                 if turn + 1 < len(buckets):
                     coming = self._stage(buckets[turn + 1])
                 staged.upload.precede_compute()
-                operator(bucket, staged.gradients, staged.state)
+                operator(bucket, staged.weights, staged.gradients, staged.state)
                 download = link.download(staged.write_back, link.mark() if staged.write_back else None)
                 self._retire(leaving)
                 leaving = bucket, download
@@ -56,14 +58,22 @@ class DeviceUpdate(Update):
     def _stage(self, bucket: Bucket) -> _Staged:
         pairs: Pairs = []
         state = {name: self._on_device(c, bucket, pairs) for name, c in self._lane.state.store.open(bucket).items()}
+        weights = self._lane.weights.column
+        weights = self._on_device(weights, bucket, pairs) if self._lane.rule.elementwise else weights
         write_back = [(source, target) for target, source in pairs]
         gradients = self._on_device(self._lane.gradients.column, bucket, pairs)
         # Kernels already launched may still be using the memory that was just allocated.
-        return _Staged(self._link.upload(pairs, self._link.mark() if pairs else None), gradients, state, write_back)
+        return _Staged(
+            self._link.upload(pairs, self._link.mark() if pairs else None), weights, gradients, state, write_back
+        )
 
     def _on_device(self, column: Column, bucket: Bucket, pairs: Pairs) -> Column:
         if not (column.on_host and self._link.remote):
             return column
+        if column.tensors is not None:
+            window = Window(paddle.zeros([bucket.share.length], column.dtype), bucket.share)
+            pairs += [(window.view(segment), column.view(segment)) for segment in bucket.segments]
+            return window
         source = column.view(bucket.share)
         pairs.append((paddle.empty(source.shape, column.dtype), source))
         return Window(pairs[-1][0], bucket.share, source.shape[0] // bucket.share.length)

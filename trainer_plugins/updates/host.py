@@ -1,5 +1,8 @@
 """The host update: gradients come down, one kernel does everything, and the weights go back up."""
 
+from concurrent.futures import Future
+from functools import partial
+
 import numpy as np
 
 from trainer_plugins.compat.streams import Mark
@@ -28,6 +31,10 @@ class HostUpdate(Update):
             kernel.apply(lane.layout.rows, active, lane.gradients.column, lane.weights.column, store.columns)
             return
         buckets, kinds = lane.layout.touched(active), np.where(active, _ACTIVE, _IDLE)
+        if lane.gradients.column.on_host and (awaited := lane.weights.expect_update(active)) is not None:
+            self._link.worker.submit(partial(self._in_background, kernel, active, buckets, awaited))
+            return
+        self._link.worker.finish()
         uploads: list[Transfer] = []
         with store.visiting(buckets):
             coming = self._fetch(buckets[0], 0, kinds, ready)
@@ -46,6 +53,26 @@ class HostUpdate(Update):
                     )
                 )
         wait_for(uploads)
+
+    def _in_background(
+        self, kernel: HostKernel, active: np.ndarray, buckets: list[Bucket], awaited: dict[int, Future[None]]
+    ) -> None:
+        """All is on the host, and the next forward pass follows close behind."""
+        lane, store = self._lane, self._lane.state.store
+        try:
+            with store.visiting(buckets):
+                for bucket in buckets:
+                    kernel.apply(bucket.rows, active, lane.gradients.column, lane.weights.column, store.open(bucket))
+                    store.close(bucket)
+                    for segment in bucket.segments:
+                        if segment.param in awaited and segment is lane.layout.segments[segment.param][-1]:
+                            awaited.pop(segment.param).set_result(None)
+        except BaseException as error:
+            for future in awaited.values():
+                future.set_exception(error)
+            raise
+        for future in awaited.values():  # other ranks update these
+            future.set_result(None)
 
     def _fetch(
         self, bucket: Bucket, turn: int, kinds: np.ndarray, ready: Mark | None

@@ -27,15 +27,16 @@ class Operator:
         self._done: list[tuple[int, Tensor]] = []
         optimizers.begin_operators(self._optimizer)
 
-    def __call__(self, bucket: Bucket, gradients: Column, state: Mapping[str, Column]) -> None:
+    def __call__(self, bucket: Bucket, weights: Column, gradients: Column, state: Mapping[str, Column]) -> None:
         lane = self._lane
         if lane.rule.elementwise:
-            joined = gradients.tensors is None and lane.weights.column.tensors is None
+            joined = gradients.tensors is None and weights.tensors is None
             for run in bucket.runs(self._kinds, joined=joined):
-                self._update_run(run, gradients, state)
+                self._update_run(run, weights, gradients, state)
         else:
-            for param in bucket.members[self._active[bucket.members]]:
-                self._update_tensor(lane.layout.places[param], gradients, state)
+            with lane.weights.whole(bucket.whole.block):
+                for param in bucket.members[self._active[bucket.members]]:
+                    self._update_tensor(lane.layout.places[param], gradients, state)
 
     def finish(self) -> None:
         """Lets an optimizer that works on whole tensors end its step. For the others, the step advances the powers."""
@@ -44,15 +45,15 @@ class Operator:
             pairs = [(settings.params[param], g) for param, g in self._done if settings.group_of[param] == number]
             optimizers.finish_operators(self._optimizer, settings.groups[number], pairs)
 
-    def _update_run(self, run: Span, gradients: Column, state: Mapping[str, Column]) -> None:
+    def _update_run(self, run: Span, weights: Column, gradients: Column, state: Mapping[str, Column]) -> None:
         lane = self._lane
         # The operator advances the powers that it is given, and a parameter may span several calls: it gets copies.
         shown = [
             (slot, state[slot.name].view(run) if slot.width else self._power(slot, run.param))
             for slot in lane.state.slots[run.param]
         ]
-        weights = optimizers.stand_in(lane.weights.column.view(run), lane.settings.params[run.param])
-        self._run(run.param, weights, gradients.view(run), shown)
+        stand_in = optimizers.stand_in(weights.view(run), lane.settings.params[run.param])
+        self._run(run.param, stand_in, gradients.view(run), shown)
 
     def _update_tensor(self, place: Span, gradients: Column, state: Mapping[str, Column]) -> None:
         lane, param = self._lane, self._lane.settings.params[place.param]

@@ -124,8 +124,6 @@ class FetchedBlock(Fetched):
 
 
 class FetchedWeights(Weights):
-    resident = False
-
     def __init__(self, params: Sequence[Tensor], layout: Layout, source: WeightSource, link: Link) -> None:
         self.params, self.layout, self.source = params, layout, source
         for param in params:

@@ -10,8 +10,6 @@ from trainer_plugins.weights.weights import Weights, check_form, check_place
 
 
 class SeparateWeights(Weights):
-    resident = True
-
     def __init__(self, params: Sequence[Tensor], link: Link) -> None:
         self.params, self._link = params, link
         self._forms = [tensors.form(param) for param in params]

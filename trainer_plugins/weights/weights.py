@@ -1,8 +1,11 @@
 """What the step asks of a lane's weights, however they are kept, and where absent weights come from."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol, TypeVar
+
+import numpy as np
 
 from trainer_plugins.compat import tensors
 from trainer_plugins.compat.tensors import Tensor
@@ -13,7 +16,6 @@ T_co = TypeVar("T_co", covariant=True)
 
 class Weights(Protocol):
     params: Sequence[Tensor]
-    resident: bool  # whether the parameters always have their memory, which `column` then is
 
     @property
     def column(self) -> Column:
@@ -22,6 +24,10 @@ class Weights(Protocol):
     def check(self) -> None:
         """Takes over what other code has put in a parameter. Kernels use raw addresses, so this precedes each step."""
         return
+
+    def expect_update(self, active: np.ndarray) -> dict[int, Future[None]] | None:
+        """If the update may run beside the next pass: a future for each active parameter, which its readers await."""
+        return None
 
     def whole(self, block: int) -> AbstractContextManager[None]:
         """Inside, the block's parameters are ordinary tensors, and changes to them are kept. All ranks enter it."""

@@ -1,0 +1,132 @@
+"""Device and host bytes with streamed weights, from before the model is built until after it is saved."""
+
+import tracemalloc
+from functools import partial
+
+import numpy as np
+import paddle
+import pytest
+from paddlenlp.peft import LoRAConfig, LoRAModel
+
+from tests import emulated_device as emu
+from tests.support import DEEP, SMALL, Calls, Tokens, llama, make_trainer, parameter_count, train
+from trainer_plugins import host, on_host
+
+pytestmark = pytest.mark.usefixtures("npu")
+MIB = 2**20
+JOB = {"bf16": True, "fp16_opt_level": "O2", "optimizer_bucket_mb": 0.25, "max_steps": 2, "offload_parameters": True}
+
+
+def built(size, lora=False, **config):
+    paddle.set_default_dtype("bfloat16")
+    try:
+        with on_host():
+            model = llama(size, **config)
+        if lora:
+            model = LoRAModel(model, LoRAConfig(target_modules=[".*q_proj.*"], r=2, dtype="bfloat16"))
+            model.mark_only_lora_as_trainable()
+    finally:
+        paddle.set_default_dtype("float32")
+    return model
+
+
+def peak(folder, size, tokens=(1, 4), config=(), with_build=True, **flags):
+    emu.reset_peak()
+    before = emu.live_bytes()
+    trainer = make_trainer(
+        folder, partial(built, size, **dict(config)), per_device_train_batch_size=tokens[0], **JOB | flags
+    )
+    trainer.train_dataset = Tokens(length=tokens[1])
+    if not with_build:
+        emu.reset_peak()
+    trainer.train()
+    trainer.evaluate()
+    trainer.save_model()
+    print(size["num_hidden_layers"], tokens, flags, (emu.peak_bytes() - before) / MIB)
+    return (emu.peak_bytes() - before) / MIB
+
+
+def test_weights_do_not_set_the_peak(tmp_path):
+    small, deep = peak(tmp_path, SMALL), peak(tmp_path, DEEP)
+    assert deep <= 6
+    assert deep - small <= 1.2
+
+
+@pytest.mark.parametrize("kind", ["none", "recompute", "reentrant"])
+def test_nor_do_activations(tmp_path, kind):
+    flags = {"recompute": kind != "none", "config": {"recompute_use_reentrant": kind == "reentrant"}}
+    sizes = (SMALL, DEEP) if kind == "none" else (SMALL | {"num_hidden_layers": 3}, SMALL)
+    small, deep = (peak(tmp_path, size, (2, 128), offload_activations=True, **flags) for size in sizes)
+    assert deep <= 18
+    assert deep <= 1.1 * small if kind == "none" else deep - small < 0.25  # five layers' inputs are 0.6 MiB
+
+
+def test_a_tied_table_is_not_there_three_times(tmp_path):
+    size = SMALL | {"vocab_size": 32768, "num_hidden_layers": 1}
+    assert peak(tmp_path, size, config={"tie_word_embeddings": True}, with_build=False) <= 2.25 * 16
+
+
+@pytest.mark.parametrize("kind", ["none", "recompute", "reentrant"])
+def test_traffic(tmp_path, kind):
+    last = {}
+    probe = Calls(on_step_begin=lambda **_: emu.reset_counters(), on_step_end=lambda **_: last.update(emu.counters()))
+    model = partial(built, SMALL, max_position_embeddings=8, recompute_use_reentrant=kind == "reentrant")  # no buffers
+    count = parameter_count(train(tmp_path, model=model, callbacks=[probe], recompute=kind != "none", **JOB).model)
+    print(kind, last["h2d_bytes"] / count, last["d2h_bytes"] / count)
+    assert 3.8 < last["h2d_bytes"] / count <= 4.2
+    assert 1.9 < last["d2h_bytes"] / count <= 2.1
+
+
+def host_bytes(folder, lora=False, **flags):
+    """While loading, and afterwards."""
+
+    def note(**_):
+        traces = tracemalloc.take_snapshot().filter_traces([tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)])
+        held.append(sum(trace.size for trace in traces.traces))
+
+    held = []
+    tracemalloc.start()
+    try:
+        trainer = make_trainer(folder, partial(built, SMALL, lora), [Calls(on_step_end=note)], **JOB | flags)
+        note()
+        trainer.train()
+    finally:
+        tracemalloc.stop()
+    print(lora, flags, figures := (held[0] / parameter_count(trainer.model), held[-1] / parameter_count(trainer.model)))
+    return figures
+
+
+@pytest.mark.parametrize(
+    ("flags", "limit"),
+    [({}, 16.5), ({"lora": True}, 2.2), ({"disk": True}, 2.5), ({"disk": True, "gradient_accumulation_steps": 2}, 4.5)],
+    ids=str,
+)
+def test_host_bytes(tmp_path, flags, limit):
+    directory = {"offload_dir": str(tmp_path), "optimizer_bucket_mb": 0.125} if "disk" in flags else {}
+    loading, training = host_bytes(tmp_path, **{name: flags[name] for name in flags.keys() - {"disk"}}, **directory)
+    assert 2 <= loading <= 2.2
+    assert limit - 0.55 <= training <= limit
+
+
+def test_a_layer_that_exceeds_the_device(tmp_path):
+    size = SMALL | {"vocab_size": 2**16, "num_hidden_layers": 1}
+    trainer = make_trainer(tmp_path, partial(built, size), **JOB)
+    with emu.capped(40 * MIB), pytest.raises(MemoryError, match=r"llama\.embed_tokens\.weight alone needs 64\.00 MiB"):
+        trainer.train()
+    with emu.capped(0), pytest.raises(MemoryError, match=r"Embedding alone needs 1\.00 GiB"), on_host():
+        paddle.nn.Embedding(2**18, 2**10)
+
+
+def test_a_model_that_is_not_offloaded_and_does_not_fit(tmp_path):
+    trainer = make_trainer(tmp_path, partial(built, SMALL | {"vocab_size": 2**18, "num_hidden_layers": 1}))
+    with emu.capped(0), pytest.raises(MemoryError, match="Add --offload_parameters"):
+        trainer.train()
+
+
+def test_too_little_host_memory(tmp_path, monkeypatch):
+    trainer = make_trainer(tmp_path, partial(built, SMALL), **JOB)
+    monkeypatch.setattr(host, "memory", lambda: host.Memory(2**40, 2**17))
+    with pytest.raises(MemoryError, match=r"need 100\.\d+ MiB of host memory, and 12\.\d+ MiB is available"):
+        trainer.train()
+    with pytest.raises(MemoryError, match=r"needs 256\.00 KiB of host memory, and 128\.00 KiB"):
+        built(SMALL)

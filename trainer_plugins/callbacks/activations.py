@@ -1,0 +1,36 @@
+"""`--offload_activations`, which needs nothing of the optimizer."""
+
+from paddle.nn import Layer
+
+from trainer_plugins.compat.optimizers import AnyOptimizer
+from trainer_plugins.compat.trainer_types import Arguments, Control, State
+from trainer_plugins.compat.trainers import TrainerCallback
+from trainer_plugins.log import logger
+from trainer_plugins.memory.link import Link
+from trainer_plugins.passes.activations import offload_activations
+from trainer_plugins.patches import Patches
+from trainer_plugins.training.run import run_of
+
+
+class ActivationsCallback(TrainerCallback):
+    def __init__(self) -> None:
+        self._patches = Patches()
+
+    def on_train_begin(
+        self,
+        args: Arguments,
+        state: State,
+        control: Control,
+        model: Layer = None,
+        optimizer: AnyOptimizer = None,
+        **kwargs: object,
+    ) -> None:
+        self._patches.undo()
+        link = run.link if (run := run_of(optimizer)) else Link(int(args.optimizer_bucket_mb * 2**20))
+        if offload_activations(model, link, self._patches):
+            logger.info("--offload_activations: what the backward pass needs waits in host memory.")
+        elif not link.remote:
+            logger.info("--offload_activations: on the CPU there is nothing to move.")
+
+    def on_train_end(self, *args: object, **kwargs: object) -> None:
+        self._patches.undo()

@@ -1,0 +1,60 @@
+"""A large embedding on the host sends up only the rows that a batch names, and takes down only their gradient."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import paddle
+from paddle.autograd import PyLayer, PyLayerContext
+from paddle.nn import Layer
+
+from trainer_plugins.compat import callers, embeddings, grads, interception, layer_hooks, tensors
+from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.passes.residency import Residency
+from trainer_plugins.weights.hosted import Hosted
+
+
+def look_up_on_host(layer: Layer, residency: Residency) -> None:
+    if embeddings.is_plain(layer) and isinstance(residency.find(embeddings.table(layer)), Hosted):
+        residency.watch(layer)
+        residency.looked_up[layer] = partial(embeddings.table, layer)
+        residency.patches.wrap(layer, "forward", partial(_forward, layer, residency))
+        layer_hooks.keep_copies_plain(layer, residency.patches)
+
+
+def _forward(layer: Layer, residency: Residency, original: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    table = embeddings.table(layer)
+    hosted = residency.find(table)
+    if not isinstance(hosted, Hosted) or hosted.is_present or hosted.size < hosted.link.limit or not tensors.count(x):
+        return original(x)
+    numbers, ids = np.unique(x.numpy(), return_inverse=True)
+    if numbers[0] < 0 or numbers[-1] >= table.shape[0]:  # Paddle says what is wrong
+        return original(x)
+    hosted.keep_changes()
+    values = tensors.as_array(hosted.home).reshape(table.shape)[numbers]
+    hosted.forget_pages()
+    rows = paddle.empty(values.shape, table.dtype)
+    hosted.link.copy(rows, tensors.of_numbers(values))
+    if not table.stop_gradient and paddle.is_grad_enabled():
+        rows = _Rows.apply(table, hosted, numbers.astype(np.int64), lambda: rows)
+    return embeddings.on_rows(layer, original, rows, numbers, paddle.to_tensor(ids.reshape(x.shape)))
+
+
+class _Rows(PyLayer):
+    @staticmethod
+    def forward(
+        context: PyLayerContext, table: Tensor, hosted: Hosted, numbers: np.ndarray, rows: Callable[[], Tensor]
+    ) -> Tensor:
+        context.hosted, context.numbers = hosted, numbers
+        return rows()
+
+    @staticmethod
+    def backward(context: PyLayerContext, gradient: Tensor) -> Tensor | None:
+        hosted, table = context.hosted, context.hosted.params[0]
+        # The user's hooks, and `paddle.grad`, get the whole gradient.
+        if hosted.row_sink and callers.backward_pass() and not grads.has_foreign_hooks(table):
+            interception.before_accumulation(table)
+            hosted.row_sink(context.numbers, gradient)
+            return None
+        whole = paddle.zeros(table.shape, gradient.dtype)
+        return paddle.scatter_(whole, paddle.to_tensor(context.numbers), gradient)

@@ -1,0 +1,127 @@
+"""What one forward pass has saved for its backward pass, on its way to the host and back."""
+
+import weakref
+from functools import partial
+
+import paddle
+
+from trainer_plugins.compat import devices, references, saved_tensors, tensors
+from trainer_plugins.compat.saved_tensors import Form
+from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.memory.arena import Arena
+from trainer_plugins.memory.in_flight import InFlight
+from trainer_plugins.memory.link import Link, Transfer
+
+_OUT_OF_ORDER = 32  # how many saves later than its place the backward pass may still come for one
+
+
+class _Allocation:
+    """Device memory of which one or more saved tensors are views."""
+
+    def __init__(self, dtype: object, position: int) -> None:
+        self.dtype, self.position = dtype, position  # of its first save
+        self.views: list[Tensor] = []  # until it has left the device
+        self.start = self.stop = self.unread = self.size = 0
+        self.on_host: tuple[Tensor, object] | None = None
+        self.returned: tuple[Tensor, Transfer] | None = None
+
+
+class Saved:
+    def __init__(self, stash: "Stash", allocation: _Allocation, form: Form, position: int, stop_gradient: bool) -> None:
+        self.stash, self.allocation, self.form, self.position = stash, allocation, form, position
+        self.view, self.stop_gradient = len(allocation.views) - 1, stop_gradient
+
+
+class Stash:
+    """An allocation leaves once only saved tensors refer to it: until then, sending it would free nothing.
+
+    The backward pass reads in roughly the reverse order, so reading one starts to fetch those that were saved before.
+    """
+
+    def __init__(self, link: Link, arena: Arena) -> None:
+        self._link, self._arena = link, arena
+        self._order: list[weakref.ref[_Allocation]] = []  # of each save
+        self._staying: weakref.WeakValueDictionary[tuple[int, object], _Allocation] = weakref.WeakValueDictionary()
+        self._leaving = InFlight()
+        self._returned: dict[_Allocation, None] = {}
+        self._largest = self.sent_bytes = 0
+
+    def save(self, tensor: Tensor) -> Saved:
+        form = saved_tensors.form_of(tensor)
+        key = tensor.data_ptr() - form.start * tensor.element_size(), tensor.dtype
+        if (allocation := self._staying.get(key)) is None:
+            allocation = self._staying[key] = _Allocation(tensor.dtype, len(self._order))
+            allocation.start = form.start
+        allocation.views.append(tensors.alias(tensor))
+        allocation.start, allocation.stop = min(allocation.start, form.start), max(allocation.stop, form.stop)
+        allocation.unread += 1
+        self._order.append(weakref.ref(allocation))
+        return Saved(self, allocation, form, len(self._order) - 1, tensor.stop_gradient)
+
+    def send_unused(self) -> None:
+        for key, allocation in list(self._staying.items()):
+            if references.owners_of_memory(allocation.views[0]) == len(allocation.views):
+                del self._staying[key]
+                with devices.stage("send activations"):
+                    self._send(allocation)
+
+    def read(self, saved: Saved) -> Tensor:
+        self.end_forward()
+        allocation = saved.allocation
+        with devices.stage("fetch activations"):
+            self._fetch(allocation)
+            self._fetch_before(saved.position)
+        if allocation.returned:
+            allocation.returned[1].precede_compute()
+            tensor = saved_tensors.in_form(allocation.returned[0], saved.form)
+        else:
+            tensor = tensors.alias(allocation.views[saved.view])
+        allocation.unread -= 1
+        late = saved.position + _OUT_OF_ORDER
+        self._drop([other for other in self._returned if other.unread <= 0 or other.position > late])
+        tensor.stop_gradient = saved.stop_gradient
+        return tensor
+
+    def end_forward(self) -> None:
+        self._staying.clear()
+        self._leaving.finish()
+
+    def close(self) -> None:
+        """Another pass begins. What is read later still comes."""
+        self.end_forward()
+        self._drop(list(self._returned))
+
+    def _send(self, allocation: _Allocation) -> None:
+        first = min(allocation.views, key=Tensor.data_ptr)
+        source = saved_tensors.run_from(first, allocation.stop - allocation.start)
+        allocation.size, allocation.views = tensors.size(source), []
+        allocation.on_host = self._arena.take(allocation.size)
+        transfer = self._link.download([(allocation.on_host[0], source)], self._link.mark())
+        self._largest, self.sent_bytes = max(self._largest, allocation.size), self.sent_bytes + allocation.size
+        self._leaving.add(allocation.size, partial(_let_go, transfer, allocation.on_host))
+
+    def _fetch(self, allocation: _Allocation) -> None:
+        if allocation.on_host and not allocation.returned:
+            buffer = paddle.empty([allocation.stop], allocation.dtype)
+            target = tensors.view(buffer, allocation.start, allocation.stop - allocation.start)
+            allocation.returned = buffer, self._link.upload([(target, allocation.on_host[0])], self._link.mark())
+            self._returned[allocation] = None
+
+    def _fetch_before(self, position: int) -> None:
+        room = self._largest
+        while room > 0 and (position := position - 1) >= 0:
+            if (allocation := self._order[position]()) and allocation.on_host and allocation.unread > 0:
+                self._fetch(allocation)
+                room -= allocation.size
+
+    def _drop(self, allocations: list[_Allocation]) -> None:
+        for allocation in allocations:
+            assert allocation.returned
+            allocation.returned[1].precede_compute()
+            allocation.returned = None
+            del self._returned[allocation]
+
+
+def _let_go(transfer: Transfer, on_host: object) -> None:
+    """The host's side is held until now, so that nothing else is copied there first."""
+    transfer.precede_compute()
