@@ -15,8 +15,8 @@ DEEP = SMALL | {"num_hidden_layers": 32}
 TINY = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 44, "num_hidden_layers": 2}
 
 
-def llama(size=TINY, **config):
-    paddle.seed(7)
+def llama(size=TINY, seed=7, **config):
+    paddle.seed(seed)
     settings = {"num_attention_heads": 4, "max_position_embeddings": 256, **size, **config}
     return LlamaForCausalLM(LlamaConfig(**settings))
 

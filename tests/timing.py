@@ -26,9 +26,15 @@ def adam_bytes(params, lengths, at, table, grad, weight, master, largest):
     return grad.itemsize + own + 2 * table.itemsize * (2 if largest is None else 3)
 
 
+def compact_adam_bytes(params, lengths, at, table, seeds, tokens):
+    grad, weight, master, upper, moment, largest = (0 if token is None else token.itemsize for token in tokens[:6])
+    return grad + 2 * (weight + master + 2 * moment + largest) + upper
+
+
 # What each host kernel reads and writes for an element, from its arguments.
 ELEMENT_BYTES = {
     "_adam": adam_bytes,
+    "_compact_adam": compact_adam_bytes,
     "_add": lambda _, into, __, values, ___, first: values.itemsize + into.itemsize * (1 if first else 2),
     "_squares": lambda _, __, token, ___: token.itemsize,
 }

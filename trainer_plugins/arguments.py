@@ -43,6 +43,7 @@ class Flags:
     optimizer_bucket_mb: float = _option(DEFAULT_BUCKET_MB, "The most that one transfer moves, in MiB.")
     offload_parameters: bool = _option(False, "Keep the weights on the host, and bring each layer up as it runs.")
     offload_activations: bool = _option(False, "Keep what the backward pass needs on the host until then.")
+    offload_state_bits: int = _option(32, "Bits of offloaded Adam state: 32 is exact; 16 and 8 change the mathematics.")
 
     def __post_init__(self) -> None:
         check_bucket(self.optimizer_bucket_mb)

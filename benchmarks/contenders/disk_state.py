@@ -34,12 +34,14 @@ def evict(directory: str) -> None:
 class OnDisk(Stock):
     """Keeps in the file `ram_report` how far its peak RSS has risen above that of the weights and gradients."""
 
-    def __init__(self, shapes: list[Shape], directory: str, bucket_mb: float, cached: bool, ram_report: str) -> None:
+    def __init__(
+        self, shapes: list[Shape], directory: str, bucket_mb: float, cached: bool, ram_report: str, bits: int = 32
+    ) -> None:
         def offload(workload: Stock) -> None:
-            callback = OffloadCallback(bucket_mb=bucket_mb, directory=directory)
+            callback = OffloadCallback(bucket_mb=bucket_mb, directory=directory, state_bits=bits)
             callback.on_train_begin(None, None, None, optimizer=workload.optimizer)
 
-        tiny = Stock([(64,)], "bfloat16")  # loads the kernels, whose memory is not the state's
+        tiny = Stock([(64,), (64, 64)], "bfloat16")  # loads the kernels, whose memory is not the state's
         offload(tiny)
         tiny.refill()
         tiny.step()

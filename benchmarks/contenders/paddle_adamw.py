@@ -32,12 +32,12 @@ class Stock:
 
 
 class Offloaded(Stock):
-    def __init__(self, shapes: list[Shape], dtype: str = "float32", clip: bool = False) -> None:
+    def __init__(self, shapes: list[Shape], dtype: str = "float32", clip: bool = False, bits: int = 32) -> None:
         # Imported here, so that the stock contender's process never loads the package.
         from trainer_plugins import OffloadCallback
 
         super().__init__(shapes, dtype, clip)
-        OffloadCallback().on_train_begin(None, None, None, optimizer=self.optimizer)
+        OffloadCallback(state_bits=bits).on_train_begin(None, None, None, optimizer=self.optimizer)
 
 
 class Flattened(Stock):

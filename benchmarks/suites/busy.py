@@ -37,6 +37,8 @@ MODES = [
     level(3, 0.92, 0.99),
     Mode("weights and activations streamed", STREAMED, 4, 0.80, 0.84, released=False),
     Mode("LoRA on a streamed base", STREAMED, 4, 0.95, 1.0, released=False, lora=True),
+    Mode("streamed, 8 bits", STREAMED | {"offload_state_bits": 8}, 4, 0.90, 0.95, released=False),
+    Mode("streamed, 8 bits", STREAMED | {"offload_state_bits": 8}, 1, 0.80, 0.87, released=False),
 ]
 
 

@@ -7,8 +7,8 @@ from benchmarks.settings import Settings
 SHAPES = [(8, 576)] * 448
 
 RACES = [
-    ("clipped", True, "stock AdamW", Contender("paddle_adamw:Stock", {"clip": True}), Target(10.0)),
-    ("no clipping", False, "stock AdamW", Contender("paddle_adamw:Stock"), Target(10.0)),
+    ("clipped", True, "stock AdamW", Contender("paddle_adamw:Stock", {"clip": True}), Target(12.0)),
+    ("no clipping", False, "stock AdamW", Contender("paddle_adamw:Stock"), Target(6.0)),
     ("no clipping", False, "Paddle's `use_multi_tensor` Adam", Contender("paddle_adamw:MultiTensor"), Target(1.0)),
     ("no clipping", False, "torch's fused AdamW", Contender("torch_adamw:Separate", {}, True), Target(1.0)),
 ]

@@ -13,6 +13,7 @@ IMPLYING_OFFLOAD = {
     "offload_dir": None,
     "offload_ratio": 1.0,
     "offload_parameters": False,
+    "offload_state_bits": 32,
 }  # with their defaults
 _FEATURES = ("offload_optimizer", "flatten_param_grads", "auto_dp")
 _OPTIONS = {  # each one's default, and the flags of which it needs one

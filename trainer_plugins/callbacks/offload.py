@@ -33,6 +33,7 @@ class OffloadCallback(StepCallback):
         ratio: The share of the state, by bytes, that is offloaded. The default is 1.
         parameters: Whether the weights live on the host too, and each layer's come up as it runs. Gradients go along.
         activations: Whether what the backward pass needs waits on the host.
+        state_bits: 32, the default, is exact. 16 and 8 round Adam's state, and so change the mathematics.
     """
 
     flag = "offload_optimizer"
@@ -46,10 +47,11 @@ class OffloadCallback(StepCallback):
         ratio: float | None = None,
         parameters: bool | None = None,
         activations: bool | None = None,
+        state_bits: int | None = None,
     ) -> None:
         path = _expanded(directory)
         given = {"update": update, "bucket_mb": bucket_mb, "gradients": gradients, "directory": path, "ratio": ratio}
-        given |= {"parameters": parameters, "activations": activations}
+        given |= {"parameters": parameters, "activations": activations, "state_bits": state_bits}
         self._given: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         Offload(**self._given)
 
@@ -102,6 +104,7 @@ def from_flags(args: Arguments) -> Offload:
         ratio=getattr(args, "offload_ratio", 1.0),
         parameters=getattr(args, "offload_parameters", False),
         activations=getattr(args, "offload_activations", False),
+        state_bits=getattr(args, "offload_state_bits", 32),
     )
 
 

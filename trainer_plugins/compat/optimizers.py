@@ -113,6 +113,10 @@ def option(optimizer: Optimizer, group: Group, name: str) -> Any:
     return group.options[name] if name in group.options else optimizer._default_dict[name]
 
 
+def scheduled_steps(optimizer: Optimizer) -> int:
+    return max(0, int(getattr(optimizer._learning_rate, "last_epoch", 0)))
+
+
 def decay_filter(optimizer: Optimizer) -> Callable[[str], bool] | None:
     return getattr(optimizer, "_apply_decay_param_fun", None)
 

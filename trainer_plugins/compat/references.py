@@ -44,7 +44,7 @@ def _find_memory_pointer() -> int:
     raise versions.missing("a tensor's count of the owners of its memory")
 
 
-_MEMORY_POINTER = _find_memory_pointer()
+MEMORY_POINTER = _find_memory_pointer()
 
 
 def owners_of_tensor(tensor: Tensor) -> int:
@@ -54,7 +54,7 @@ def owners_of_tensor(tensor: Tensor) -> int:
 
 def owners_of_memory(tensor: Tensor) -> int:
     """The dense tensors over the same allocation, this one included."""
-    return _owners(native(tensor) + _MEMORY_POINTER)
+    return _owners(native(tensor) + MEMORY_POINTER)
 
 
 def is_shared(tensor: Tensor) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainer_plugins.compat import grads, tensors
+from trainer_plugins.compat.addresses import Addresses
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.gradients.gradients import Expected, Gradients
 from trainer_plugins.gradients.scale import Scale
@@ -30,7 +31,7 @@ class FlatGradients(Gradients):
         self._column = Blocks(self._buffers, whole=True)
         size = self._buffers[0].element_size()
         self._homes = [self._buffers[place.block].data_ptr() + place.start * size for place in layout.places]
-        self._addresses: list[int | None] = []
+        self._finder, self._addresses = Addresses(params), np.zeros(0, np.int64)
         self._present = np.zeros(len(params), bool)
         self._hooks = grads.before_accumulation(params, self._arrive)
 
@@ -39,14 +40,14 @@ class FlatGradients(Gradients):
         return self._column
 
     def collect(self) -> np.ndarray:
-        found = self.expected.read()
-        if [None if gradient is None else gradient.data_ptr() or -1 for gradient in found] != self._addresses:
+        if self.expected.main or not np.array_equal(self._finder.of_gradients(), self._addresses):
+            found = self.expected.read()
             strays = self._strays(found)
             self.expected.check(found, strays)
             for index in strays:
                 self._adopt_existing(index)
             self._present = np.array([gradient is not None for gradient in found])
-            self._addresses = [home if has else None for home, has in zip(self._homes, self._present, strict=True)]
+            self._addresses = np.where(self._present, self._homes, 0)
         return self._present.copy()
 
     def include(self, present: np.ndarray) -> None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainer_plugins.kernels import threads
-from trainer_plugins.kernels.elements import TOKENS, load, round_to, store
+from trainer_plugins.kernels.elements import TOKENS, Operand, load, round_to, store
 from trainer_plugins.kernels.threads import claim, kernel
 
 
@@ -30,11 +30,6 @@ class Coefficients(NamedTuple):
     keep: np.ndarray
     rate: np.ndarray
     epsilon: np.ndarray
-
-
-class Operand(NamedTuple):
-    addresses: np.ndarray  # one a row
-    dtype: str
 
 
 @kernel()

@@ -4,7 +4,7 @@ numba has no half types, so a kernel tells them apart by an empty array, a *toke
 int16 for float16. Both compute as float32.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -16,9 +16,15 @@ TOKENS = {
     "float16": np.empty(0, np.int16),
     "float32": np.empty(0, np.float32),
     "float64": np.empty(0, np.float64),
+    **{name: np.empty(0, name) for name in ("uint8", "int8", "int16")},  # of compact state
 }
 
 _I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
+
+
+class Operand(NamedTuple):
+    addresses: np.ndarray  # one a row
+    dtype: str
 
 
 def _computed_as(element: Any) -> Any:

@@ -43,7 +43,7 @@ class State:
                 self._create_small(param, slot, value)
             elif value is not None or slot.name == MASTER or slot.fill or self._written[param]:
                 for span in self._pieces(param):
-                    self._link.copy(self.store.columns[slot.name].view(span), _first_value(slot, span, value, weights))
+                    self.store.values(slot.name, self._link).write(span, _first_value(slot, span, value, weights))
                     mapped.forget_pages()
         self.exists[param] = self._written[param] = True
 

@@ -8,13 +8,14 @@ from trainer_plugins.memory import host_memory
 from trainer_plugins.memory.columns import Blocks, Column
 from trainer_plugins.memory.host_memory import Copied
 from trainer_plugins.memory.link import Link
+from trainer_plugins.memory.values import PlainValues, Values
 from trainer_plugins.planning.layout import Bucket, Layout
 from trainer_plugins.planning.specs import SlotSpec
 
 
 class Store(Protocol):
     columns: dict[str, Blocks]
-    resident: bool  # whether `columns` serve a step directly, with no `open` and `close`
+    resident: bool  # whether what `open` gives for any bucket serves for all
 
     @contextmanager
     def visiting(self, buckets: Sequence[Bucket]) -> Iterator[None]:
@@ -27,6 +28,13 @@ class Store(Protocol):
     def close(self, bucket: Bucket) -> None:
         """The bucket's new state is complete in the columns that `open` gave."""
         return
+
+    def is_coded(self, name: str) -> bool:
+        """Whether a column holds something else than the slot's own values."""
+        return False
+
+    def values(self, name: str, link: Link) -> Values:
+        return PlainValues(self.columns[name], link)
 
 
 class MemoryStore(Store):

@@ -55,6 +55,9 @@ class Exchange:
 
     def meet(self, edited: Sequence[Edited] = ()) -> None:
         """Serves the other ranks until all are here, and then commits what any of them has edited."""
+        for values in edited:
+            if values.has_edits():
+                values.commit()
 
     def anywhere(self, masks: list[np.ndarray]) -> list[np.ndarray]:
         """What is true on any rank."""

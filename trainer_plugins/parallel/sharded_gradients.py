@@ -14,6 +14,7 @@ from trainer_plugins.gradients.sums import Sums
 from trainer_plugins.gradients.taken_gradients import TakenGradients
 from trainer_plugins.memory.in_flight import InFlight
 from trainer_plugins.memory.link import Link
+from trainer_plugins.memory.values import PlainValues
 from trainer_plugins.parallel.fingerprints import Fingerprint, fingerprint, is_multiple
 from trainer_plugins.parallel.schedule import Request, Schedule
 from trainer_plugins.parallel.sharded_values import ShardedValues
@@ -40,7 +41,7 @@ class ShardedGradients(TakenGradients):
         self._schedule, self._syncing, self._on_complete = schedule, syncing, on_complete
         self._reduce_job = schedule.add(self._serve)
         names = [f"the gradient of {param.name}" for param in self.params]
-        self._values = ShardedValues(sums.column, layout, names, link, schedule)
+        self._values = ShardedValues(PlainValues(sums.column, link), layout, names, link, schedule)
         self._read_early: dict[int, Fingerprint] = {}  # gradients that were shown before the last micro-batch
         self._waiting: dict[int, Tensor] = {}
         self._arrived = np.zeros(len(self.params), bool)

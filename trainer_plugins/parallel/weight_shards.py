@@ -9,6 +9,7 @@ from trainer_plugins.compat.collectives import Task
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.memory.columns import Blocks
 from trainer_plugins.memory.link import Link
+from trainer_plugins.memory.values import PlainValues
 from trainer_plugins.parallel.schedule import Request, Schedule
 from trainer_plugins.parallel.sharded_values import ShardedValues
 from trainer_plugins.planning.layout import Layout
@@ -38,7 +39,7 @@ class WeightShards(WeightSource):
     def __init__(self, names: Sequence[str], column: Blocks, layout: Layout, link: Link, schedule: Schedule) -> None:
         self._layout, self._link, self._schedule = layout, link, schedule
         self.column = column
-        self.values = ShardedValues(self.column, layout, names, link, schedule)
+        self.values = ShardedValues(PlainValues(column, link), layout, names, link, schedule)
         self._gather_job = schedule.add(self._serve)
         self._asked: dict[int, _Gathering] = {}
 

@@ -44,6 +44,7 @@ class Activations:
         self._recompute: Caller | None = None
         self._kept: list[tuple[Arguments, int]] = []  # tensors that `recompute` keeps, and that are on the device
         self._emptied: dict[int, tuple[Arguments, dict[int, Saved]]] = {}  # those that are not, by the tuple's `id`
+        self._filled: tuple[Arguments, dict[int, Saved]] | None = None  # those of the latest recomputation
         for layer in layers.eager_layers(model):
             layer_hooks.before_forward(layer, self._before_layer, patches)
             layer_hooks.after_forward(layer, self._after_layer, patches)
@@ -73,6 +74,7 @@ class Activations:
         self._forget_dead_graphs()
 
     def _forget_dead_graphs(self) -> None:
+        self._filled = None
         for identity in reversed(list(self._emptied)):
             if sys.getrefcount(self._emptied[identity][0]) <= 2:
                 del self._emptied[identity]
@@ -87,9 +89,9 @@ class Activations:
         self._end_call()
         self.stash.close()
         self._forget_dead_graphs()
-        for arguments, _ in list(self._emptied.values()):
+        while self._emptied:
             with suppress(MemoryError):  # the pass has failed, and its graph will not run
-                self._recompute_repeats(arguments)
+                _fill(*self._emptied.popitem()[1])
 
     def _clear_hooks(self) -> None:
         if self._has_hooks:
@@ -108,7 +110,7 @@ class Activations:
     def _send_unused(self) -> None:
         for entry in list(self._kept) if not self._recompute else ():
             arguments, index = entry
-            if sys.getrefcount(arguments[index]) <= 2 and references.owners_of_tensor(arguments[index]) == 1:
+            if _is_alone(arguments, index):
                 self._kept = [other for other in self._kept if other is not entry]
                 self._emptied.setdefault(id(arguments), (arguments, {}))[1][index] = self.stash.save(arguments[index])
                 saved_tensors.empty(arguments[index])
@@ -125,8 +127,26 @@ class Activations:
             self._kept += [(arguments, index) for index in fresh if _is_worth_sending(arguments[index])]
 
     def _recompute_repeats(self, arguments: Arguments) -> None:
-        for index, saved in self._emptied.pop(id(arguments), ((), {}))[1].items():
+        if self._filled and self._filled[0] is not arguments:  # its graph would keep them until the pass has ended
+            earlier, saves = self._filled
+            for index in saves:
+                if _is_alone(earlier, index):
+                    saved_tensors.empty(earlier[index])
+            self._emptied[id(earlier)], self._filled = self._filled, None
+        if id(arguments) in self._emptied:
+            self._filled = self._emptied.pop(id(arguments))
+            _fill(*self._filled)
+
+
+def _fill(arguments: Arguments, saves: dict[int, Saved]) -> None:
+    for index, saved in saves.items():
+        if not tensors.has_memory(arguments[index]):
             tensors.share(arguments[index], saved.stash.read(saved))
+
+
+def _is_alone(arguments: Arguments, index: int) -> bool:
+    """Whether nothing but the tuple refers to that tensor."""
+    return sys.getrefcount(arguments[index]) <= 2 and references.owners_of_tensor(arguments[index]) == 1
 
 
 def _is_worth_sending(value: object) -> bool:

@@ -22,6 +22,7 @@ def stored(plan: Plan) -> Footprint:
         gradients, tier = _gradients(lane), lane.traits.state_tier
         device += lane.state_bytes * (tier is Tier.DEVICE) + (0 if lane.traits.host_sum else gradients)
         host += lane.state_bytes * (tier is Tier.HOST) + (gradients if lane.traits.host_sum else 0)
+        host += lane.scale_bytes
         disk += lane.state_bytes * (tier is Tier.DISK)
     return Footprint(device, host, disk)
 
@@ -121,6 +122,6 @@ def _host_windows(lane: LanePlan, plan: Plan) -> int:
     if traits.host_sum and plan.placement.accumulates:
         total += landing_elements(layout.largest_block, layout.capacity, layout.size) * _gradient_size(lane)
     if traits.state_tier is Tier.DISK:
-        state = sum(slot.element_bytes for slot in traits.slots)
+        state = sum(slot.element_bytes for slot in lane.stored_slots)
         total += min(DISK_WINDOWS, layout.bucket_count) * layout.largest_share * state
     return total

@@ -47,6 +47,13 @@ class Rows:
         origin = (span.block << _BLOCK_SHIFT) + span.start
         return slice(*self.positions.searchsorted([origin, origin + span.length]))
 
+    def around(self, span: Span) -> "Rows":
+        """The rows that have elements of a span, which lies in one segment."""
+        first = self.positions.searchsorted((span.block << _BLOCK_SHIFT) + span.start, "right") - 1
+        chosen = slice(first, self.within(span).stop)
+        fields = (self.block, self.start, self.length, self.local, self.param, self.offset)
+        return Rows([Span(*row) for row in zip(*(field[chosen].tolist() for field in fields), strict=True)])
+
     @cached_property
     def positions(self) -> np.ndarray:
         """Of each row's first element, in one rising order over all blocks."""

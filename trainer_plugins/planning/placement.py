@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from numbers import Real
 
+from trainer_plugins.planning.compact import BITS, EXACT
+
 UPDATES = ("auto", "host", "device")
 DEFAULT_BUCKET_MB = 32.0
 _LARGEST_BUCKET_MB = 10**12
@@ -17,6 +19,7 @@ class Offload:
     ratio: float = 1.0
     parameters: bool = False  # with them, `ratio` is of weights, gradients and state together
     activations: bool = False
+    state_bits: int = EXACT
 
     def __post_init__(self) -> None:
         if self.update not in UPDATES:
@@ -25,6 +28,12 @@ class Offload:
             check_bucket(self.bucket_mb)
         if isinstance(self.ratio, bool) or not isinstance(self.ratio, Real) or not 0 <= float(self.ratio) <= 1:
             raise ValueError(f"--offload_ratio (ratio) is a share of the state, from 0 to 1, not {self.ratio!r}.")
+        if isinstance(self.state_bits, float) or self.state_bits not in BITS:
+            raise ValueError(f"--offload_state_bits (state_bits) is 32, 16 or 8, not {self.state_bits!r}.")
+        if self.state_bits != EXACT and self.update == "device":
+            raise ValueError(
+                f"--offload_state_bits {self.state_bits} needs the host update. Remove --offload_update device."
+            )
         if self.directory == "":
             raise ValueError("--offload_dir (directory) is empty. Give a path, or leave it out.")
 

@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from trainer_plugins import dtypes
+from trainer_plugins.planning import compact
 from trainer_plugins.planning.depths import PIPELINE_BUCKETS, PIPELINE_ELEMENTS
 from trainer_plugins.planning.layout import Layout
 from trainer_plugins.planning.placement import Placement
@@ -36,6 +37,7 @@ class Traits(NamedTuple):
     why_whole: str | None = None
     split_axes: tuple[str, ...] = ()
     weights_tier: Tier = Tier.DEVICE
+    state_bits: int = compact.EXACT
 
     @property
     def streamed(self) -> bool:
@@ -54,10 +56,18 @@ class LanePlan:
     layout: Layout
     host_update: bool  # whether a host kernel updates it
     flat: bool  # whether its weights and gradients are joined in blocks
+    stored_slots: list[SlotSpec]  # the large slots of its state, as they are kept
 
     @property
     def state_bytes(self) -> int:
-        return sum(spec.state_bytes for spec in self.specs) // self.layout.ranks
+        each = sum(slot.element_bytes for slot in self.stored_slots)
+        return sum(spec.size for spec in self.specs) * each // self.layout.ranks
+
+    @property
+    def scale_bytes(self) -> int:
+        """Of 8-bit moments. They stay in RAM."""
+        moments = sum(slot.dtype == "uint8" for slot in self.stored_slots) * (self.traits.state_bits == 8)
+        return self.layout.size // self.layout.ranks // compact.GROUP * compact.SCALE_BYTES * moments
 
 
 @dataclass(eq=False, frozen=True)
@@ -151,9 +161,22 @@ def _traits(spec: ParamSpec, placement: Placement, weights_tier: Tier, *, offloa
         slots=spec.slots,
         state_tier=_tier(placement, offloaded=offloaded),
         weights_tier=weights_tier,
+        state_bits=_state_bits(spec, placement) if offloaded else compact.EXACT,
         why_whole=spec.update.why_whole,
         split_axes=spec.split_axes,
     )
+
+
+def _state_bits(spec: ParamSpec, placement: Placement) -> int:
+    bits = placement.offload.state_bits if placement.offload else compact.EXACT
+    if bits == compact.EXACT or spec.gradient == SPARSE:
+        return compact.EXACT
+    if missing := spec.update.why_no_kernel or spec.update.why_exact:
+        raise ValueError(
+            f"--offload_state_bits {bits} has no kernel for {missing}. Use Adam or AdamW with float32 state, or "
+            "--offload_state_bits 32."
+        )
+    return bits if compact.is_worth_it(spec) else compact.EXACT
 
 
 def _lane(traits: Traits, numbers: list[int], everyone: Sequence[ParamSpec], placement: Placement) -> LanePlan:
@@ -172,7 +195,19 @@ def _lane(traits: Traits, numbers: list[int], everyone: Sequence[ParamSpec], pla
         owners=[spec.layer or 0 for spec in specs] if by_layer else (),
     )
     flat = (placement.flatten or placement.sharding is not None) and traits.gradient != SPARSE
-    return LanePlan(traits=traits, specs=specs, numbers=numbers, layout=layout, host_update=host_update, flat=flat)
+    # Flat and sharded weights are laid out anew when training ends, and the state outlasts that.
+    shares_weights = traits.level < 3 if traits.streamed else not (placement.has_device or flat)
+    large = [slot for slot in traits.slots if slot.width]
+    stored = compact.stored_slots(large, traits.dtype, traits.state_bits, shares_weights=shares_weights)
+    return LanePlan(
+        traits=traits,
+        specs=specs,
+        numbers=numbers,
+        layout=layout,
+        host_update=host_update,
+        flat=flat,
+        stored_slots=stored,
+    )
 
 
 def _uses_kernel(traits: Traits, specs: list[ParamSpec], placement: Placement) -> bool:

@@ -27,6 +27,7 @@ class UpdateSpec(NamedTuple):
 
     why_whole: str | None = None  # why it cannot run on a part of a tensor, or on several joined
     why_no_kernel: str | None = None  # what no host kernel exists for
+    why_exact: str | None = None  # what no kernel for compact state exists for
 
 
 @dataclass(frozen=True)

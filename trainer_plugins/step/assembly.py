@@ -13,11 +13,13 @@ from trainer_plugins.gradients.sums import DeviceSums, Sums
 from trainer_plugins.gradients.taken_gradients import TakenGradients
 from trainer_plugins.memory import host_memory, scratch
 from trainer_plugins.memory.columns import Blocks
+from trainer_plugins.memory.compact_store import CompactStore
 from trainer_plugins.memory.disk import DiskStore
 from trainer_plugins.memory.host_memory import Copied
 from trainer_plugins.memory.link import Link
 from trainer_plugins.memory.optimizer_state import State
 from trainer_plugins.memory.stores import MemoryStore, Store
+from trainer_plugins.memory.values import WholeValues
 from trainer_plugins.parallel.exchange import Edited, Exchange, RankExchange
 from trainer_plugins.parallel.fingerprints import Copies
 from trainer_plugins.parallel.schedule import schedule_of
@@ -27,6 +29,7 @@ from trainer_plugins.parallel.weight_shards import WeightShards
 from trainer_plugins.parallel.whole_operator import WholeOperator
 from trainer_plugins.passes import hosting
 from trainer_plugins.passes.residency import Residency
+from trainer_plugins.planning.compact import EXACT
 from trainer_plugins.planning.planner import LanePlan, Tier
 from trainer_plugins.step import weight_places
 from trainer_plugins.step.blueprint import Blueprint
@@ -76,14 +79,19 @@ class Assembly:
         if self._schedule:
             self._schedule.guard_collectives(on=True)
 
-    def state_shards(self) -> dict[tuple[Lane, str], ShardedValues]:
-        """By lane and slot."""
-        return {
-            (lane, name): ShardedValues(column, lane.layout, _keys(lane, name), self._link, self._schedule)
-            for lane in self.lanes
-            if self._schedule and lane.layout.ranks > 1
-            for name, column in lane.state.store.columns.items()
-        }
+    def hidden_state(self) -> dict[tuple[Lane, str], WholeValues]:
+        """The slots that are sharded or coded, by lane and name."""
+        found: dict[tuple[Lane, str], WholeValues] = {}
+        for lane in self.lanes:
+            for name in (slot.name for slot in lane.traits.slots if slot.width):
+                values = lane.state.store.values(name, self._link)
+                if self._schedule and lane.layout.ranks > 1:
+                    found[lane, name] = ShardedValues(
+                        values, lane.layout, _keys(lane, name), self._link, self._schedule
+                    )
+                elif lane.state.store.is_coded(name):
+                    found[lane, name] = WholeValues(values, lane.layout, self._link)
+        return found
 
     def copies(
         self,
@@ -165,7 +173,13 @@ class Assembly:
         )
 
     def _store_of(self, plan: LanePlan) -> Store:
-        large, directory = [slot for slot in plan.traits.slots if slot.width], self._blueprint.placement.directory
+        store = self._plain_store_of(plan)
+        return (
+            store if plan.traits.state_bits == EXACT else CompactStore(store, plan.layout, self._weights[plan].column)
+        )
+
+    def _plain_store_of(self, plan: LanePlan) -> Store:
+        large, directory = plan.stored_slots, self._blueprint.placement.directory
         if large and directory and plan.traits.state_tier is Tier.DISK:
             copied = Copied.NEVER if plan.host_update else Copied.EACH_BUCKET
             return DiskStore(plan.layout, large, self._link, directory, copied)

@@ -12,7 +12,7 @@ from trainer_plugins.compat.slots import Slot, StateTables
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.memory.link import Link
 from trainer_plugins.memory.optimizer_state import filled
-from trainer_plugins.parallel.sharded_values import ShardedValues
+from trainer_plugins.memory.values import WholeValues
 from trainer_plugins.planning.specs import MASTER
 from trainer_plugins.updates.lane import Lane
 
@@ -26,18 +26,18 @@ class _Entry:
     slot: Slot
     tensor: Tensor  # in the tables
     home: Tensor | None  # the same memory, for as long as nothing has replaced it. A sharded slot has none
-    shards: ShardedValues | None
+    shards: WholeValues | None
     checksum: int = 0  # of a sharded slot that is shown
 
 
 class StateAccess(ValueKeeper):
-    """An entry of the tables is a view of the state, or, where that is sharded, absent until it is touched.
+    """An entry of the tables is a view of the state, or, where that is sharded or coded, absent until it is touched.
 
     Looking for replaced entries takes about as long as a flat step, so it begins only when other code has seen them.
     """
 
-    def __init__(self, tables: StateTables, shards: dict[tuple[Lane, str], ShardedValues], link: Link) -> None:
-        """`shards` holds each sharded column, by its lane and its slot's name."""
+    def __init__(self, tables: StateTables, shards: dict[tuple[Lane, str], WholeValues], link: Link) -> None:
+        """`shards` holds each such column, by its lane and its slot's name."""
         self._tables, self._shards, self._link = tables, shards, link
         self._entries: dict[str, _Entry] = {}
         self._sharded: dict[int, _Entry] = {}  # by the `id` of their tensors

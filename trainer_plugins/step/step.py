@@ -37,7 +37,8 @@ class Step:
         self.lanes, self.exchange, self.residency = assembly.lanes, assembly.exchange, assembly.residency
         self.clipper = Clipper(blueprint, self.lanes, self.exchange, link)
         self.gradients = GradientAccess(blueprint, self.lanes, self.exchange, assembly.sharded_gradients, on_touch)
-        shards = assembly.state_shards()
+        shards = assembly.hidden_state()
+        self.hides_state = bool(shards)  # whether the optimizer's tables need this step to show it
         self.state = StateAccess(self._tables, shards, link)
         copies = [self._gradient_copies(lane) for lane in self.lanes if lane.traits.level == 1]
         self._edited = [*assembly.edited_weights, *assembly.sharded_gradients, *copies, *shards.values()]

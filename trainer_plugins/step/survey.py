@@ -92,7 +92,11 @@ class Survey:
                     spec,
                     gradient=form,
                     slots=state,
-                    update=UpdateSpec(rule.why_whole, rule.why_no_kernel(name, spec.dtype, state, regularizers[index])),
+                    update=UpdateSpec(
+                        rule.why_whole,
+                        rule.why_no_kernel(name, spec.dtype, state, regularizers[index]),
+                        rule.why_exact(name, spec.dtype),
+                    ),
                     treatment=tuple(treatment),
                     main_grad=grads.has_main_grad(param),
                     split_axes=meshes.split_axes(param),

@@ -3,6 +3,7 @@
 from trainer_plugins.compat import clips, devices
 from trainer_plugins.log import size_text
 from trainer_plugins.parallel.data_parallel import Parallel
+from trainer_plugins.planning.compact import EXACT
 from trainer_plugins.planning.planner import LanePlan, Tier
 from trainer_plugins.planning.specs import SPARSE
 from trainer_plugins.step.blueprint import Blueprint
@@ -13,10 +14,21 @@ def describe(blueprint: Blueprint) -> str:
         f"--auto_dp: {_parallel(blueprint, blueprint.parallel)}" if blueprint.parallel else "",
         f"--offload_optimizer: {_offload(blueprint)}" if blueprint.placement.offload else "",
         _streaming(blueprint),
+        _rounding(blueprint),
         f"--flatten_param_grads: {_flatten(blueprint)}" if blueprint.placement.flatten else "",
         *_custom_clips(blueprint),
     ]
     return " ".join(part for part in parts if part) or "The optimizer state is whole again."
+
+
+def _rounding(blueprint: Blueprint) -> str:
+    offload = blueprint.placement.offload
+    if offload is None or offload.state_bits == EXACT:
+        return ""
+    count = sum(len(lane.specs) for lane in blueprint.plan.lanes if lane.traits.state_bits != EXACT)
+    return (
+        f"--offload_state_bits {offload.state_bits} rounds the state of {count} tensors, which changes the mathematics."
+    )
 
 
 def _streaming(blueprint: Blueprint) -> str:

@@ -203,7 +203,7 @@ class Run:
         self.loop = None
         self.release_model()
         self._place(self.placement.after_training(), None)
-        if self.step and self.phase is Phase.RESTING and not self.step.exchange.sharded:
+        if self.step and self.phase is Phase.RESTING and not (self.step.exchange.sharded or self.step.hides_state):
             self._forget_step()  # the optimizer's tables hold all the state
         if self.phase is Phase.UNBUILT and self.placement.offload is None and not self._idle:
             self.detach()

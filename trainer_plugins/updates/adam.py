@@ -4,17 +4,25 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from trainer_plugins.compat import devices, optimizers, probes
+from trainer_plugins.compat import devices, probes
 from trainer_plugins.kernels import adam_loop
+from trainer_plugins.kernels.compact_adam_loop import compact_adam
 from trainer_plugins.memory.columns import Column
+from trainer_plugins.planning.compact import UPPER, scales_of
 from trainer_plugins.planning.layout import Rows
 from trainer_plugins.planning.specs import MASTER
-from trainer_plugins.updates.kernel import HostKernel
+from trainer_plugins.updates.kernel import HostKernel, operand
 from trainer_plugins.updates.settings import Scales, Settings
+
+_COMPACT_NAMES = {MASTER: "master", UPPER: "upper"} | {
+    own: f"{name}{suffix}"
+    for slot, name in (("moment1", "m"), ("moment2", "v"), ("moment2_max", "largest"))
+    for own, suffix in ((slot, ""), (scales_of(slot), "_scales"))
+}
 
 
 class AdamKernel(HostKernel):
-    decoupled = False
+    decoupled, has_compact_form = False, True
 
     def __init__(self, settings: Settings, powers: Mapping[str, np.ndarray], scales: Scales) -> None:
         power1, power2 = powers["beta1_pow_acc"], powers["beta2_pow_acc"]
@@ -23,11 +31,7 @@ class AdamKernel(HostKernel):
         rate = float(settings.optimizer.get_lr()) * settings.rates() * ratios
         decay = settings.option("weight_decay") * settings.decays() if self.decoupled else 0.0
         correction = np.sqrt(1 - power2)
-        regularizers, index = settings.regularizers()
-        penalties = [optimizers.penalty(regularizer) for regularizer in regularizers]
-        if None in penalties:
-            raise RuntimeError("The host update has no kernel for a custom regularizer. Use --offload_update device.")
-        l1, l2 = np.array(penalties)[index].T
+        l1, l2 = settings.penalties()
         coefficients = adam_loop.Coefficients(
             *scales,
             l1=l1,
@@ -39,28 +43,35 @@ class AdamKernel(HostKernel):
             epsilon=settings.option("epsilon") * (correction if form.corrects_epsilon else 1.0),
         )
         self._coefficients = np.array(coefficients, power1.dtype)
+        self._power2, self._count = power2.copy(), settings.step_count()
 
     def apply(
         self, rows: Rows, active: np.ndarray, gradients: Column, weights: Column, state: Mapping[str, Column]
     ) -> None:
         lengths = rows.length * active[rows.param]
-        operands = {name: _operand(column, rows) for name, column in state.items()}
+        operands = {name: operand(column, rows) for name, column in state.items()}
+        if operands["moment1"].dtype not in ("float32", "float64"):
+            named = {_COMPACT_NAMES[name]: found for name, found in operands.items()}
+            named |= {"grad": operand(gradients, rows), "weight": operand(weights, rows)}
+            return compact_adam(rows.param, lengths, self._coefficients, self._seeds(rows), named)
         adam_loop.adam(
             rows.param,
             lengths,
             self._coefficients,
-            _operand(gradients, rows),
-            _operand(weights, rows),
+            operand(gradients, rows),
+            operand(weights, rows),
             operands["moment1"],
             operands["moment2"],
             operands.get(MASTER),
             operands.get("moment2_max"),
         )
 
+    def _seeds(self, rows: Rows) -> np.ndarray:
+        """From what a checkpoint holds. The power of beta2 tells the steps apart until it has underflowed."""
+        power = self._power2[rows.param]
+        step = np.where(power > 1e-37, power.view(np.uint32), self._count).astype(np.uint64)
+        return (step << np.uint64(32)) + rows.offset.astype(np.uint64)
+
 
 class AdamWKernel(AdamKernel):
     decoupled = True  # the decay shrinks the weights, and stays out of the moments
-
-
-def _operand(column: Column, rows: Rows) -> adam_loop.Operand:
-    return adam_loop.Operand(column.addresses(rows), column.dtype)

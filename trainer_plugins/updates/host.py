@@ -28,7 +28,9 @@ class HostUpdate(Update):
         lane, store = self._lane, self._lane.state.store
         kernel = self._kernel(lane.settings, lane.state.powers, scales)
         if not self._link.remote and store.resident:
-            kernel.apply(lane.layout.rows, active, lane.gradients.column, lane.weights.column, store.columns)
+            kernel.apply(
+                lane.layout.rows, active, lane.gradients.column, lane.weights.column, store.open(lane.layout.buckets[0])
+            )
             return
         buckets, kinds = lane.layout.touched(active), np.where(active, _ACTIVE, _IDLE)
         if lane.gradients.column.on_host and (awaited := lane.weights.expect_update(active)) is not None:

@@ -1,10 +1,12 @@
 """What the host update asks of an optimizer's kernel."""
 
 from collections.abc import Mapping
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 
+from trainer_plugins.compat.optimizers import Optimizer
+from trainer_plugins.kernels.elements import Operand
 from trainer_plugins.memory.columns import Column
 from trainer_plugins.planning.layout import Rows
 from trainer_plugins.updates.settings import Scales, Settings
@@ -13,9 +15,20 @@ from trainer_plugins.updates.settings import Scales, Settings
 class HostKernel(Protocol):
     """Made anew at each step, from the options as they then are."""
 
+    has_compact_form: ClassVar[bool] = False  # whether it also works on the state of `planning/compact.py`
+
+    @classmethod
+    def unsupported(cls, optimizer: Optimizer) -> str | None:
+        """An option of the optimizer's that it cannot follow."""
+        return None
+
     def __init__(self, settings: Settings, powers: Mapping[str, np.ndarray], scales: Scales) -> None: ...
 
     def apply(
         self, rows: Rows, active: np.ndarray, gradients: Column, weights: Column, state: Mapping[str, Column]
     ) -> None:
         """Updates, in place, those `rows` whose parameter is in the mask `active`. All columns are in host memory."""
+
+
+def operand(column: Column, rows: Rows) -> Operand:
+    return Operand(column.addresses(rows), column.dtype)

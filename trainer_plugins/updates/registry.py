@@ -1,7 +1,7 @@
 """What is known about each optimizer. One that is not listed still works: its operator gets whole tensors."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from trainer_plugins import dtypes
 from trainer_plugins.compat import optimizers
@@ -9,6 +9,7 @@ from trainer_plugins.compat.optimizers import Optimizer
 from trainer_plugins.planning.specs import SPARSE, SlotSpec
 from trainer_plugins.updates.adam import AdamKernel, AdamWKernel
 from trainer_plugins.updates.kernel import HostKernel
+from trainer_plugins.updates.momentum import MomentumKernel, SgdKernel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +17,7 @@ class Rule:
     why_whole: str | None = None  # why it cannot run on a part of a tensor, or on several joined
     powers: dict[str, str] = field(default_factory=dict)  # small slot: the option that multiplies it at each step
     kernel: type[HostKernel] | None = None
+    lacks: str | None = None  # the option for which it has no kernel, although it has one without
 
     @property
     def elementwise(self) -> bool:
@@ -32,11 +34,18 @@ class Rule:
     def why_no_kernel(self, name: str, dtype: str, slots: Sequence[SlotSpec], regularizer: object) -> str | None:
         """`name` is the optimizer's, and the rest is of one parameter."""
         if self.kernel is None:
-            return name if self.elementwise else f"{name}: {self.why_whole}"
+            reason = self.why_whole or self.lacks
+            return f"{name}: {reason}" if reason else name
         state = "float64" if dtype == "float64" else "float32"
         if dtype not in dtypes.FLOATS or any(slot.dtype != state for slot in slots):
-            return f"{name} with {dtype} parameters and {slots[-1].dtype} state"
+            return f"{name} with {dtype} parameters and {slots[-1].dtype if slots else 'no'} state"
         return None if optimizers.penalty(regularizer) else f"the regularizer {type(regularizer).__name__}"
+
+    def why_exact(self, name: str, dtype: str) -> str | None:
+        """Why its state cannot be compact, if it has a kernel."""
+        if self.kernel is None or not self.kernel.has_compact_form:
+            return name
+        return f"{name} with float64 parameters" if dtype == "float64" else None
 
 
 _BETAS = {"beta1_pow_acc": "beta1", "beta2_pow_acc": "beta2"}
@@ -47,7 +56,9 @@ RULES = {
     "AdamWCustom": Rule(powers=_BETAS),
     "AdamW_16Bit": Rule(powers=_BETAS),
     "Adamax": Rule(powers={"beta1_pow_acc": "beta1"}),
-    **dict.fromkeys(("SGD", "Momentum", "Adagrad", "Adadelta", "RMSProp", "Rprop", "NAdam", "RAdam"), Rule()),
+    "SGD": Rule(kernel=SgdKernel),
+    "Momentum": Rule(kernel=MomentumKernel),
+    **dict.fromkeys(("Adagrad", "Adadelta", "RMSProp", "Rprop", "NAdam", "RAdam"), Rule()),
     **dict.fromkeys(("Lamb", "LarsMomentumOptimizer"), Rule(why_whole="it needs the norm of each tensor")),
     "AdamWMini": Rule(why_whole="it needs the mean of each tensor"),
     "ASGD": Rule(why_whole="it keeps a history of each tensor"),
@@ -61,4 +72,7 @@ def rule_for(optimizer: Optimizer) -> Rule:
         return Rule(why_whole="its update is not known to work element by element")
     if changed := optimizers.overridden(optimizer, kind):
         return Rule(why_whole=f"it overrides {kind.__name__}.{changed[0]}")
-    return RULES[kind.__name__]
+    rule = RULES[kind.__name__]
+    if rule.kernel and (option := rule.kernel.unsupported(optimizer)):
+        return replace(rule, kernel=None, lacks=option)
+    return rule

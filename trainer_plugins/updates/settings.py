@@ -25,9 +25,10 @@ class Settings:
     ) -> None:
         self.optimizer, self.groups, self.params = optimizer, groups, params
         self.group_of = np.array(group_of, np.int64)
+        self._attributes = list(map(vars, params))
         self._known: dict[str, tuple[list[Any], Any]] = {}
         self._fixed_filter: Callable[[str], bool] | None = None
-        self._decays = np.ones(len(params), bool)
+        self._decays, self._calls = np.ones(len(params), bool), 0
 
     def option(self, name: str) -> np.ndarray:
         """An option that belongs to the group, such as "beta1"."""
@@ -61,6 +62,19 @@ class Settings:
         distinct, index = self._each(optimizers.REGULARIZER, None, _distinct)
         return [regularizer or self.optimizer.regularization for regularizer in distinct], index
 
+    def penalties(self) -> np.ndarray:
+        """Two rows: the L1 and the L2 coefficient of each parameter's regularizer."""
+        regularizers, index = self.regularizers()
+        penalties = [optimizers.penalty(regularizer) for regularizer in regularizers]
+        if None in penalties:
+            raise RuntimeError("The host update has no kernel for a custom regularizer. Use --offload_update device.")
+        return np.array(penalties)[index].T
+
+    def step_count(self) -> int:
+        """Of the optimizer's schedule, which checkpoints hold. Without one it counts these calls."""
+        self._calls += 1
+        return optimizers.scheduled_steps(self.optimizer) or self._calls
+
     def clipped(self) -> np.ndarray:
         return self._each(
             optimizers.NEEDS_CLIP, True, lambda values: np.array([value is not False for value in values])
@@ -76,7 +90,7 @@ class Settings:
 
     def _each(self, attribute: str, default: Any, convert: Callable[[list[Any]], Any]) -> Any:
         """An attribute of every parameter, converted. Comparing with the last step's is quicker than converting."""
-        values = list(map(getattr, self.params, repeat(attribute), repeat(default)))
+        values = list(map(dict.get, self._attributes, repeat(attribute), repeat(default)))
         if attribute not in self._known or values != self._known[attribute][0]:
             self._known[attribute] = [_snapshot(value) for value in values], convert(values)
         return self._known[attribute][1]

@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from trainer_plugins.compat import tensors
+from trainer_plugins.compat.addresses import Addresses
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.memory.columns import Column, Separate
 from trainer_plugins.memory.link import Link
@@ -11,7 +14,7 @@ from trainer_plugins.weights.weights import Weights, check_form, check_place
 
 class SeparateWeights(Weights):
     def __init__(self, params: Sequence[Tensor], link: Link) -> None:
-        self.params, self._link = params, link
+        self.params, self._link, self._finder = params, link, Addresses(params)
         self._forms = [tensors.form(param) for param in params]
         self._column: Column = Separate(params, tensors.dtype_name(params[0].dtype), on_host=not link.remote)
         for param in params:
@@ -24,17 +27,15 @@ class SeparateWeights(Weights):
         return self._column
 
     def check(self) -> None:
-        addresses = list(map(Tensor.data_ptr, self.params))
-        if addresses != self._addresses:
-            for index, param in enumerate(self.params):
-                if addresses[index] != self._addresses[index]:
-                    check_form(param, self._forms[index])
-                    check_place(param, on_host=not self._link.remote)
-                    self._adopt(index, param)
+        if len(moved := np.flatnonzero(self._finder.of_values() != self._addresses)):
+            for index in moved:
+                check_form(self.params[index], self._forms[index])
+                check_place(self.params[index], on_host=not self._link.remote)
+                self._adopt(index, self.params[index])
             self._remember()
 
     def _adopt(self, index: int, param: Tensor) -> None:
         tensors.make_contiguous([param])
 
     def _remember(self) -> None:
-        self._addresses = list(map(Tensor.data_ptr, self.params))
+        self._addresses = self._finder.of_values()
