@@ -22,11 +22,12 @@ PADDLENLP_2 = [
 setup(
     name="trainer_plugins",
     version="0.1.0",
-    description="Optimizer offload, flattening and data parallelism for PaddleNLP's Trainer, one flag each.",
+    description="Offload, flattening and data parallelism for PaddleNLP's Trainer, one flag each.",
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     python_requires=">=3.10",
     packages=find_packages(include=["trainer_plugins*"]),
+    entry_points={"console_scripts": ["trainer-plugins = trainer_plugins.__main__:main"]},
     package_data={"trainer_plugins": ["py.typed"]},
     # Neither Paddle nor a trainer is a plain requirement: Paddle's CPU and GPU packages overwrite each other, and
     # installing either trainer breaks the other.

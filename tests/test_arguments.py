@@ -1,11 +1,13 @@
 import json
+from dataclasses import dataclass, field, fields
 
 import pytest
 from paddlenlp.trainer import PdArgumentParser
 from paddlenlp.trainer import Trainer as StockTrainer
+from paddlenlp.trl import SFTConfig, SFTTrainer
 
 from tests.support import llama, train
-from trainer_plugins import OffloadCallback, TrainingArguments
+from trainer_plugins import ArgumentsMixin, OffloadCallback, TrainingArguments
 
 
 def callbacks_of(args):
@@ -78,3 +80,35 @@ def test_warnings_when_training_begins(npu, tmp_path, caplog, flags, warning):
     train(tmp_path, trainer_class=StockTrainer, max_steps=1, **flags, **bucket)
     found = [record.message for record in caplog.records if record.name == "trainer_plugins" and record.levelno > 20]
     assert [warning in text for text in found] == ([True] if warning else [])
+
+
+class Mixed(ArgumentsMixin, SFTConfig):
+    pass
+
+
+class Joined(TrainingArguments, SFTConfig):
+    pass
+
+
+@dataclass
+class Decorated(TrainingArguments, SFTConfig):
+    names: list[str] = field(default_factory=lambda: ["own"])
+
+
+@pytest.mark.parametrize("kind", [Mixed, Joined, Decorated])
+def test_a_mix_keeps_its_defaults_and_takes_the_flags(tmp_path, kind):
+    words = ["--output_dir", str(tmp_path), "--device", "cpu"]
+    (stock,), (parsed,) = (
+        PdArgumentParser(one).parse_args_into_dataclasses(words + more)
+        for one, more in ((SFTConfig, []), (kind, ["--offload_gradients"]))
+    )
+    for args in (parsed, kind(str(tmp_path), device="cpu", offload_gradients=True)):
+        different = {one.name for one in fields(stock) if getattr(args, one.name) != getattr(stock, one.name)}
+        assert different - {"logging_dir"} == {"report_to"}
+        assert args.learning_rate == 2e-5
+        assert callbacks_of(args).count(OffloadCallback) == 1
+
+
+def test_an_sft_trainer_says_which_arguments_it_needs(tmp_path):
+    with pytest.raises(TypeError, match=r"ArgumentsMixin, SFTConfig"):
+        SFTTrainer(llama(), args=TrainingArguments(str(tmp_path), device="cpu"))

@@ -1,4 +1,4 @@
-"""Optimizer offload, flattening and data parallelism for PaddleNLP's Trainer, one flag each."""
+"""Offload, flattening and data parallelism for PaddleNLP's Trainer, one flag each."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -6,17 +6,19 @@ from typing import TYPE_CHECKING, Any
 from trainer_plugins.compat import versions as _versions
 
 if TYPE_CHECKING:
+    from trainer_plugins.arguments import ArgumentsMixin
     from trainer_plugins.callbacks.auto_dp import AutoDPCallback
     from trainer_plugins.callbacks.flatten import NpuFlattenCallback
     from trainer_plugins.callbacks.offload import OffloadCallback
     from trainer_plugins.nlp import Trainer, TrainingArguments
     from trainer_plugins.passes.hosting import on_host
     from trainer_plugins.trainer import TrainerMixin
-    from trainer_plugins.training.plain_loop import sharded_data_parallel
+    from trainer_plugins.training.plain_loop import offload, sharded_data_parallel
     from trainer_plugins.training.run import in_auto_dp_mode
     from trainer_plugins.weights.holding import whole
 
 __all__ = [
+    "ArgumentsMixin",
     "AutoDPCallback",
     "NpuFlattenCallback",
     "OffloadCallback",
@@ -24,12 +26,15 @@ __all__ = [
     "TrainerMixin",
     "TrainingArguments",
     "in_auto_dp_mode",
+    "offload",
     "on_host",
     "sharded_data_parallel",
     "whole",
 ]
 
 _MODULES = {
+    "ArgumentsMixin": "arguments",
+    "offload": "training.plain_loop",
     "AutoDPCallback": "callbacks.auto_dp",
     "in_auto_dp_mode": "training.run",
     "sharded_data_parallel": "training.plain_loop",
@@ -39,6 +44,7 @@ _MODULES = {
     "on_host": "passes.hosting",
     "whole": "weights.holding",
 }
+_WITHOUT_TRAINER = ("passes.", "training.", "weights.")
 _TRAINER_MODULES = {"paddlenlp": "nlp", "paddleformers": "formers"}
 
 
@@ -50,8 +56,6 @@ def __getattr__(name: str) -> Any:
     module = _MODULES.get(name) or _TRAINER_MODULES[_versions.require_trainer(*_TRAINER_MODULES)[0]]
     with _versions.naming_versions():
         found = getattr(import_module(f"{__name__}.{module}"), name)
-    if module.startswith(
-        ("passes.", "training.", "weights.")
-    ):  # these need no trainer, whose import would give the warning
+    if module.startswith(_WITHOUT_TRAINER):  # whose import would give the warning
         _versions.warn_if_untested()
     return found

@@ -1,13 +1,18 @@
 """The flags, and how they become callbacks in any trainer."""
 
-from dataclasses import dataclass, field, fields
-from typing import Any
+import inspect
+import sys
+from copy import copy
+from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
+from typing import Any, ClassVar
 
 from trainer_plugins.callbacks import auto_dp, notices, offload
 from trainer_plugins.callbacks.activations import ActivationsCallback
 from trainer_plugins.callbacks.flatten import NpuFlattenCallback
+from trainer_plugins.compat import packages
 from trainer_plugins.compat.packages import Package
-from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB, check_bucket, check_level
+from trainer_plugins.flags import Flags
+from trainer_plugins.planning.placement import check_bucket, check_level
 
 _CALLBACKS = {
     "offload_optimizer": offload.OffloadCallback,
@@ -18,34 +23,61 @@ _CALLBACKS = {
 _PREFIX, _NOTICES = "trainer_plugins.", "notices"
 
 
-def register_callbacks(package: Package) -> None:
+def _register_callbacks(package: Package) -> None:
     package.integrations.update({_PREFIX + flag: callback for flag, callback in _CALLBACKS.items()})
     package.integrations[_PREFIX + _NOTICES] = notices.NoticeCallback
 
 
-def _option(default: Any, text: str) -> Any:
-    return field(default=default, metadata={"help": text})
+class _FieldsOnDemand:
+    """Stands for the fields of a class until `@dataclass` replaces it, and applies that if nobody has."""
+
+    def __init__(self, owner: type) -> None:
+        self._owner = owner
+
+    def __get__(self, *_: object) -> dict[str, Field[Any]]:
+        return dataclass(self._owner).__dataclass_fields__  # type: ignore[attr-defined]
 
 
-@dataclass
-class Flags:
-    """Goes before a trainer's `TrainingArguments`."""
+class ArgumentsMixin(Flags):
+    """Gives a class of training arguments our flags, and keeps its defaults. `@dataclass` is optional.
 
-    offload_optimizer: bool = _option(False, "Keep the optimizer's moments and master weights in host memory.")
-    offload_update: str = _option("auto", "Where offloaded state is updated: auto, host or device.")
-    offload_gradients: bool = _option(False, "Move each gradient to the host as soon as it is finished.")
-    offload_dir: str = _option(None, "Keep offloaded state in scratch files in this directory, not in RAM.")
-    offload_ratio: float = _option(1.0, "The share of the state, by bytes, that is offloaded.")
-    flatten_param_grads: bool = _option(False, "Join parameters, gradients and state in flat buffers, on any device.")
-    auto_dp: bool = _option(False, "Train data-parallel on the ranks of paddle.distributed.launch.")
-    auto_dp_sharding_level: int = _option(0, "Shard nothing (0), the state (1), gradients too (2) or weights too (3).")
-    auto_dp_exclude_layer: list[str] = _option(None, "Layers that stay whole, by path or class name.")  # noqa: RUF009
-    optimizer_bucket_mb: float = _option(DEFAULT_BUCKET_MB, "The most that one transfer moves, in MiB.")
-    offload_parameters: bool = _option(False, "Keep the weights on the host, and bring each layer up as it runs.")
-    offload_activations: bool = _option(False, "Keep what the backward pass needs on the host until then.")
-    offload_state_bits: int = _option(32, "Bits of offloaded Adam state: 32 is exact; 16 and 8 change the mathematics.")
+    Example:
+        class Arguments(ArgumentsMixin, SFTConfig): ...
+
+    Raises:
+        ValueError: A flag has a bad value, or cannot be combined with another.
+    """
+
+    _default_sharding: ClassVar[str] = ""
+    _has_implied_offload = False  # whether `offload_optimizer` is on only for the sake of another flag
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if len(cls.__bases__) == 1:
+            return
+        for package in packages.in_use():
+            _register_callbacks(package)
+        own = inspect.get_annotations(cls)
+        redeclared = _nearest_of_rival_fields(cls)
+        # paddleformers shards by default, which has to give way to `--auto_dp`.
+        if isinstance(sharding := getattr(cls, "sharding", None), str) and sharding and "sharding" not in vars(cls):
+            cls._default_sharding = sharding
+            text = f"stage1, stage2 or stage3. The default is {sharding} without --auto_dp."
+            unset: Any = field(default=None, metadata={"help": text})
+            unset.type, redeclared["sharding"] = str, unset
+        for name, declared in redeclared.items():
+            if name not in own and name not in vars(cls):
+                cls.__annotations__[name] = declared.type
+                setattr(cls, name, copy(declared))
+        cls.__dataclass_fields__ = _FieldsOnDemand(cls)  # type: ignore[assignment]
+
+    def __new__(cls, *args: object, **kwargs: object) -> "ArgumentsMixin":
+        fields(cls)  # which gives the class its `__init__`
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
+        if getattr(self, "sharding", "") is None:
+            self.sharding = "" if self.auto_dp else self._default_sharding
         check_bucket(self.optimizer_bucket_mb)
         offload.from_flags(self)
         if self.offload_optimizer:
@@ -63,10 +95,26 @@ class Flags:
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name in notices.IMPLYING_OFFLOAD and value != notices.IMPLYING_OFFLOAD[name]:
-            super().__setattr__("offload_optimizer", True)
+        if name == "offload_optimizer":
+            vars(self).pop("_has_implied_offload", None)
+        elif (
+            name in notices.IMPLYING_OFFLOAD and value != notices.IMPLYING_OFFLOAD[name] and not self.offload_optimizer
+        ):
+            vars(self).update(offload_optimizer=True, _has_implied_offload=True)
         if name in _WATCHED and all(flag in vars(self) for flag in _CALLBACKS):
             self._list_callbacks()
+
+    def to_dict(self) -> dict[str, Any]:
+        """`SFTTrainer` rebuilds arguments of this name as an `SFTConfig`, which knows our flags only under `run`."""
+        caller = sys._getframe(1)
+        is_rebuilding = caller.f_code.co_name == "__init__" and caller.f_globals["__name__"].endswith(".sft_trainer")
+        if is_rebuilding and not hasattr(self, "_adopted_class"):
+            raise TypeError(
+                "SFTTrainer needs an SFTConfig, and would drop the flags of trainer_plugins.TrainingArguments. Use "
+                "`class Arguments(trainer_plugins.ArgumentsMixin, SFTConfig): ...`, or start the unedited script "
+                "with `python -m trainer_plugins run`."
+            )
+        return super().to_dict()  # type: ignore[misc]
 
     def _list_callbacks(self) -> None:
         """`report_to` is the one argument through which a stock trainer takes callbacks."""
@@ -75,6 +123,21 @@ class Flags:
             flags = [flag for flag in _CALLBACKS if getattr(self, flag)]
             ours = [_PREFIX + name for name in flags or [_NOTICES] * bool(notices.due(self, ()))]
             super().__setattr__("report_to", ours + [name for name in listed if not name.startswith(_PREFIX)])
+
+
+def _nearest_of_rival_fields(cls: type) -> dict[str, Field[Any]]:
+    """`@dataclass` would take each field from the first base that has it, even if that one has only inherited it."""
+    rivals: dict[str, list[Field[Any]]] = {}
+    for base in filter(is_dataclass, cls.__bases__):
+        for declared in fields(base):
+            rivals.setdefault(declared.name, []).append(declared)
+    declarers = [base for base in cls.__mro__[1:] if is_dataclass(base)]
+
+    def distance(declared: Field[Any]) -> tuple[bool, int]:
+        holders = [n for n, base in enumerate(declarers) if base.__dataclass_fields__.get(declared.name) is declared]
+        return declared.default == getattr(Flags, declared.name, MISSING), holders[-1]  # a changed default of ours wins
+
+    return {name: nearest for name, found in rivals.items() if (nearest := min(found, key=distance)) is not found[0]}
 
 
 _WATCHED = {"report_to", *(option.name for option in fields(Flags))}

@@ -6,14 +6,12 @@ from trainer_plugins.compat import packages
 
 _stock = packages.load("paddlenlp")  # first, since the callbacks derive from the imported trainer's class
 
-from trainer_plugins.arguments import Flags, register_callbacks  # noqa: E402
+from trainer_plugins.arguments import ArgumentsMixin  # noqa: E402
 from trainer_plugins.trainer import TrainerMixin  # noqa: E402
-
-register_callbacks(_stock)
 
 
 @dataclass
-class TrainingArguments(Flags, _stock.TrainingArguments):  # type: ignore[name-defined]
+class TrainingArguments(ArgumentsMixin, _stock.TrainingArguments):  # type: ignore[name-defined]
     """PaddleNLP's arguments with the flags of this package, which also take effect in the stock `Trainer`."""
 
 

@@ -9,11 +9,11 @@ from paddle.nn import Layer
 from trainer_plugins import intact
 from trainer_plugins.callbacks.auto_dp import AutoDPCallback
 from trainer_plugins.callbacks.base import StepCallback, wrapping
-from trainer_plugins.compat import checkpoints, collectives, saves, streaming, trainers, versions
+from trainer_plugins.compat import checkpoints, collectives, fleet, saves, streaming, trainers, versions
 from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.compat.trainer_types import Arguments
-from trainer_plugins.gradients import loans
-from trainer_plugins.training.run import Run, run_of
+from trainer_plugins.training import lack_of_room
+from trainer_plugins.training.run import run_of
 from trainer_plugins.weights import holding
 
 
@@ -35,7 +35,7 @@ class TrainerMixin:
         if checkpoint and self._uses_plugins() and not (args.use_hybrid_parallel or args.ignore_load_lr_and_optim):
             # Each rank reads the files for itself. Where one cannot, the stock broadcast has to do.
             readable = checkpoints.has_whole_optimizer(Path(checkpoint))
-            if all(collectives.world().objects(readable) if collectives.world_size() > 1 else [readable]):
+            if all(collectives.of_all_ranks(readable)):
                 self._has_checked_weights = True
                 return trainers.load_optimizer_to_host(self, Path(checkpoint))
         super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
@@ -54,7 +54,7 @@ class TrainerMixin:
                 return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
         except BaseException as error:
             run = self.optimizer and run_of(self.optimizer)
-            better = run and (holding.explain(error) or _explain_lack_of_room(error, run))
+            better = (run and holding.explain(error)) or lack_of_room.explain(error, self, run or None)
             if run and not run.parallel:  # that would wait for ranks which may be gone
                 run.finish()
             if better:
@@ -65,6 +65,12 @@ class TrainerMixin:
         """A model from `on_host()` moves to the device, unless its parameters are to be offloaded."""
         with wrapping(self) if training else nullcontext():
             return super()._wrap_model(model, training=training, **kwargs)  # type: ignore[misc]
+
+    def _load_flex_checkpoint(self, checkpoint: str) -> None:
+        """Only paddleformers calls it."""
+        if self._uses_plugins():
+            fleet.start_on_one_rank()
+        super()._load_flex_checkpoint(checkpoint)  # type: ignore[misc]
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         with streaming.reading(self) if self._uses_plugins() else nullcontext():
@@ -87,10 +93,3 @@ class TrainerMixin:
                         f"The checkpoint belongs to another model: {name} {found}. Resume from one of this model."
                     )
         super()._set_state_dict_in_model(state_dict)  # type: ignore[misc]
-
-
-def _explain_lack_of_room(error: BaseException, run: Run) -> MemoryError | None:
-    """The gradients that the user's code holds may leave no room for what it computes from them."""
-    lent = [param for lane in run.step.lanes for param in lane.gradients.lent_parameters()] if run.step else []
-    is_paddles = isinstance(error, MemoryError) and error.__cause__ is None
-    return loans.no_room(lent[-1].name, len(lent) - 1) if is_paddles and len(lent) > 1 else None

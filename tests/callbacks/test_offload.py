@@ -8,6 +8,7 @@ from paddlenlp.trainer import Trainer as StockTrainer
 from tests import emulated_device as emu
 from tests.support import Calls, assert_close, make_trainer, outcome, partly_frozen, train, weights
 from trainer_plugins import OffloadCallback
+from trainer_plugins.log import size_text
 
 BF16 = {"bf16": True, "fp16_opt_level": "O2"}
 FP16 = {"fp16": True, "fp16_opt_level": "O2"}
@@ -65,7 +66,7 @@ def test_the_flag_reaches_the_stock_trainer_and_acts_once_with_its_callback(npu,
     assert_close(outcome(ours), expected)
     assert set(places(ours.optimizer).values()) == {True}
     (line,) = [record.message for record in caplog.records if record.name == "trainer_plugins"]
-    assert f"frees {8 * sum(value.size for value in weights(ours.model).values()):,} bytes" in line
+    assert f"{size_text(8 * sum(value.size for value in weights(ours.model).values()))} of AdamW state lives" in line
 
 
 def test_on_the_cpu_it_says_that_nothing_moves(tmp_path, caplog):

@@ -26,11 +26,11 @@ def check(capfd):
     return check
 
 
-@pytest.mark.parametrize("command", ["check", "plan"])
+@pytest.mark.parametrize("command", ["check", "plan", "run"])
 def test_help_imports_neither_paddle_nor_a_trainer(command):
     argv = [sys.executable, "-X", "importtime", "-m", "trainer_plugins", command, "--help"]
     done = subprocess.run(argv, capture_output=True, text=True, check=True, timeout=60)
-    assert "--json" in done.stdout
+    assert ("SCRIPT" if command == "run" else "--json") in done.stdout
     assert "trainer_plugins.commands" in done.stderr
     assert not [line for line in done.stderr.splitlines() if line.rpartition("|")[2].strip().startswith("paddle")]
 
@@ -48,9 +48,9 @@ def test_the_table_has_versions_and_reasons(capfd):
     assert main(["check", "--device", "cpu", "--only", "host update"]) == 0
     lines = capfd.readouterr().out.splitlines()
     assert f"paddle {paddle.__version__}" in lines[0]
-    assert "same" in lines[4]
-    assert "skipped" in lines[5]
-    assert "not in bfloat16" in lines[5]
+    assert "same" in lines[5]
+    assert "skipped" in lines[6]
+    assert "not in bfloat16" in lines[6]
     assert lines[-1] == "Passed: 1 same, 1 skipped."
 
 

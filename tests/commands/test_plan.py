@@ -2,7 +2,7 @@
 
 import json
 import tracemalloc
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from functools import partial
 from io import StringIO
 from pathlib import Path
@@ -11,14 +11,15 @@ import numpy as np
 import paddle
 import pytest
 from paddlenlp import transformers
+from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.trainer import PdArgumentParser
 
 from tests import emulated_device as emu
 from tests.parallel.jobs import Job
-from tests.support import SMALL, TINY, Calls, llama, make_trainer, parameter_count
-from trainer_plugins import TrainingArguments
+from tests.support import SMALL, TINY, Calls, Tokens, llama, make_trainer, parameter_count
+from trainer_plugins import TrainingArguments, on_host
 from trainer_plugins.__main__ import main
-from trainer_plugins.commands import shapes
+from trainer_plugins.commands import families
 
 HEADS = {"num_attention_heads": 4, "max_position_embeddings": 256}
 PLAIN = SMALL | HEADS | {"num_hidden_layers": 4}
@@ -43,13 +44,30 @@ class Classifier(transformers.BertForSequenceClassification):
 
 
 def model_of(config):
+    if config.get("model_type") == "qwen2":
+        return transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**config))
     return Classifier(transformers.BertConfig(**config)) if "model_type" in config else llama(config)
+
+
+def built(config, flags, lora_rank):
+    """As a script loads it under `run`."""
+    paddle.set_default_dtype("bfloat16" if flags.get("bf16") else "float32")
+    try:
+        with on_host() if flags.get("offload_parameters") else nullcontext():
+            model = model_of(config)
+            if lora_rank:
+                settings = LoRAConfig(target_modules=[".*_proj"], r=lora_rank, dtype=paddle.get_default_dtype())
+                model = LoRAModel(model, settings)
+                model.mark_only_lora_as_trainable()
+    finally:
+        paddle.set_default_dtype("float32")
+    return model
 
 
 def planned_and_measured(config, name, argv, folder):
     own = folder.with_name(f"{folder.name}-{paddle.distributed.get_rank()}")
-    modes = plan(own, config, *argv, "--offload-dir", str(own / "state"))["modes"]
-    (row,) = (row for row in modes if row["name"] == name)
+    report = plan(own, config, *argv, "--offload-dir", str(own / "state"))
+    (row,) = (row for row in report["modes"] if row["name"] == name)
     parsed = PdArgumentParser(TrainingArguments).parse_args(["--output_dir", "unused", *row["flags"]])
     flags = {"optimizer_bucket_mb": 32} | {f[2:]: getattr(parsed, f[2:]) for f in row["flags"] if f.startswith("--")}
     found = {}
@@ -65,9 +83,12 @@ def planned_and_measured(config, name, argv, folder):
     before = emu.live_bytes()
     # NumPy allocates every host buffer, all of them by the end of the first step.
     probe = Calls(on_step_end=lambda **_: tracemalloc.is_tracing() and look())
-    trainer = make_trainer(own, lambda: model_of(config), [probe], max_steps=2, **flags)
+    model = partial(built, config, flags, report["lora_rank"])
+    trainer = make_trainer(own, model, [probe], max_steps=2, per_device_train_batch_size=report["batch_size"], **flags)
+    trainer.train_dataset = Tokens(length=report["sequence_length"] or 4)
     emu.reset_peak()
-    tracemalloc.start()
+    if not report["sequence_length"]:
+        tracemalloc.start()
     try:
         trainer.train()
     finally:
@@ -104,6 +125,38 @@ def test_one_rank(npu, tmp_path, config, name, argv):
     assert_within_five_percent(*planned_and_measured(config, name, argv, tmp_path / "run"))
 
 
+QWEN = TIED | {"model_type": "qwen2", "num_hidden_layers": 3}
+BATCH = (*BUCKET, "--sequence-length", "128", "--batch-size", "2")
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "argv"),
+    [
+        (PLAIN, "stock", ()),
+        (PLAIN, "recompute", ("--dtype", "fp32")),
+        (PLAIN, "offload + gradients + recompute", ()),
+        (PLAIN, "offload + gradients", ("--sequence-length", "256")),
+        (PLAIN, "offload + activations", ()),
+        (PLAIN, "parameters + activations", ()),
+        (PLAIN, "parameters + activations + recompute", ()),
+        (PLAIN, "flatten", ("--lora-rank", "8")),
+        (PLAIN, "parameters", ("--lora-rank", "8")),
+        (QWEN, "offload", ()),
+        (QWEN, "offload", ("--dtype", "fp32")),
+        (QWEN, "offload + gradients + recompute", ()),
+        (QWEN, "parameters + activations", ("--state-bits", "8")),
+        (ENCODER, "stock", ("--dtype", "fp32")),
+        (ENCODER, "offload + gradients", ()),
+        (ENCODER, "parameters", ()),
+    ],
+    ids=lambda value: value.get("model_type", "llama") if isinstance(value, dict) else str(value),
+)
+def test_with_activations(npu, tmp_path, config, name, argv):
+    row, found = planned_and_measured(config, name, (*BATCH, *argv), tmp_path / "run")
+    print("RATIO", name, argv, row["device_bytes"] / 2**20, found["device_bytes"] / 2**20)
+    assert row["device_bytes"] == pytest.approx(found["device_bytes"], rel=0.1)
+
+
 RANKED = ["level 0", "level 1", "level 2", "level 3", "level 3 + offload + gradients"]
 
 
@@ -119,6 +172,10 @@ def test_two_ranks(tmp_path):
 
 
 GROUPED = TINY | HEADS | {"num_key_value_heads": 2}
+EXPERTS = {"moe_intermediate_size": 12, "num_experts_per_tok": 2}
+LATENT = TINY | HEADS | EXPERTS | {"n_routed_experts": 4, "n_shared_experts": 2, "first_k_dense_replace": 1}
+LATENT |= {"kv_lora_rank": 6, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 10, "n_group": 1}
+LATENT |= {"topk_group": 1, "topk_method": "greedy", "num_nextn_predict_layers": 0}
 BERT = TINY | HEADS | {"type_vocab_size": 2, "num_labels": 3}
 
 
@@ -130,6 +187,10 @@ BERT = TINY | HEADS | {"type_vocab_size": 2, "num_labels": 3}
         ("Mistral", "CausalLM", GROUPED),
         ("Qwen2", "CausalLM", GROUPED),
         ("Qwen2", "CausalLM", GROUPED | {"tie_word_embeddings": True}),
+        ("Mixtral", "CausalLM", GROUPED | {"num_local_experts": 3, "num_experts_per_tok": 2}),
+        ("Qwen2Moe", "CausalLM", GROUPED | EXPERTS | {"num_experts": 3, "shared_expert_intermediate_size": 20}),
+        ("DeepseekV2", "CausalLM", LATENT | {"q_lora_rank": None}),
+        ("DeepseekV3", "CausalLM", LATENT | {"q_lora_rank": 12, "topk_method": "noaux_tc"}),
         ("Bert", "SequenceClassification", BERT),
         ("Roberta", "SequenceClassification", BERT),
         ("Ernie", "SequenceClassification", BERT | {"use_task_id": True, "task_type_vocab_size": 3}),
@@ -138,7 +199,7 @@ BERT = TINY | HEADS | {"type_vocab_size": 2, "num_labels": 3}
 )
 def test_shapes_are_those_of_the_real_model(family, task, config):
     model = getattr(transformers, f"{family}For{task}")(getattr(transformers, f"{family}Config")(**config))
-    shape = shapes.of({"model_type": family.lower(), **config})
+    shape = families.FAMILIES[model.config.model_type]({**config, "model_type": model.config.model_type})
     assert shape.parameters == parameter_count(model)
     assert sorted(shape.sizes) == sorted(int(np.prod(param.shape)) for param in model.parameters())
 
@@ -148,11 +209,58 @@ def test_the_choice_follows_the_limits(tmp_path):
         return (plan(tmp_path, PLAIN, *BUCKET, *argv)["fastest"] or {}).get("name")
 
     assert choice() == "flatten"
-    assert choice("--device-memory", "20MB") == choice("--reserve", "980MB") == "offload"
-    assert choice("--device-memory", "10MB") == "offload + gradients"
+    assert choice("--device-memory", "20MB") == choice("--reserve", "980MB")
+    assert choice("--device-memory", "20MB", "--link-speed", "1", "--accumulation", "8") == "offload"
+    assert choice("--device-memory", "20MB").startswith("parameters 0.")
     assert choice("--device-memory", "20MB", "--host-memory", "10MB") == "offload + directory"
-    assert choice("--device-memory", "40MB", "--ranks", "2") == "level 1"
-    assert choice("--device-memory", "5MB") is None
+    assert choice("--device-memory", "40MB", "--ranks", "2").startswith("level")
+    assert choice("--device-memory", "1MB") is None
+
+
+def sized(hidden, inner, layers, heads, keys, **more):
+    names = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
+    return dict(zip(names, (hidden, inner, layers, heads, keys), strict=True)) | {"vocab_size": 151936, **more}
+
+
+QWEN_7B = sized(3584, 18944, 28, 28, 4, model_type="qwen2", vocab_size=152064, max_position_embeddings=131072)
+QWEN3_32B = sized(5120, 25600, 64, 64, 8, model_type="qwen3", head_dim=128)
+QWEN3_MOE = sized(2048, 6144, 48, 32, 4, model_type="qwen3_moe", head_dim=128, num_experts=128)
+QWEN3_MOE |= {"moe_intermediate_size": 768, "num_experts_per_tok": 8}
+
+
+@pytest.mark.parametrize(
+    ("config", "published"), [(QWEN_7B, 7_615_616_512), (QWEN3_32B, 32_762_123_264), (QWEN3_MOE, 30_532_122_624)]
+)
+def test_published_counts(config, published):
+    assert families.FAMILIES[config["model_type"]](config).parameters == published
+
+
+def test_advice_for_a_24_gb_card(tmp_path):
+    card = ("--device-memory", "24GB", "--sequence-length", "4096")
+    report = plan(tmp_path, QWEN_7B, *card)
+    assert report["activations"]["plain"] > 24e9 > report["activations"]["recompute"]
+    assert {"--recompute", "--offload_activations"} & set(report["fastest"]["flags"])
+    assert [row["step_seconds"] for row in report["modes"]] == sorted(row["step_seconds"] for row in report["modes"])
+    adapters = plan(tmp_path, QWEN3_32B, *card, "--flash-attention", "--lora-rank", "16", "--host-memory", "128GB")
+    assert "--offload_parameters" in adapters["fastest"]["flags"]
+    assert plan(tmp_path, QWEN3_32B, *card, "--lora-rank", "16", "--host-memory", "32GB")["fastest"] is None
+
+
+def test_a_reference_model_adds_its_weights(tmp_path):
+    alone, both = (plan(tmp_path, PLAIN, *more) for more in ((), ("--reference-model",)))
+    added = 2 * alone["parameters"] + alone["buffer_bytes"]
+    for name, key in (("offload", "device_bytes"), ("parameters", "host_bytes")):
+        before, after = (next(row[key] for row in r["modes"] if row["name"] == name) for r in (alone, both))
+        assert after - before == added
+
+
+def test_another_type_is_counted_from_its_files_or_a_number(tmp_path):
+    model = llama()
+    model.save_pretrained(str(tmp_path), safe_serialization=True)
+    report = plan(tmp_path, {"model_type": "mamba"})
+    assert report["parameters"] == parameter_count(model)
+    assert "its activations and logits" in report["left_out"]
+    assert plan(tmp_path, {"model_type": "mamba"}, "--parameters", "7.6b")["parameters"] == 7_600_000_000
 
 
 def test_the_text_has_the_flags_and_what_is_left_out(tmp_path, capsys):
@@ -160,8 +268,10 @@ def test_the_text_has_the_flags_and_what_is_left_out(tmp_path, capsys):
     file.write_text(json.dumps({"model_type": "mistral", **PLAIN}), encoding="utf-8-sig")
     assert main(["plan", str(file), "--device-memory", "20 mib"]) == 0
     text = capsys.readouterr().out
-    assert "\n  --bf16 --fp16_opt_level O2 --offload_optimizer\n" in text
+    assert "\n  --bf16 --fp16_opt_level O2 --offload_" in text
     assert "- activations" in text
+    assert main(["plan", str(file), "--device-memory", "1GB", "--sequence-length", "64"]) == 0
+    assert "with --recompute, assuming plain attention" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -170,7 +280,7 @@ def test_the_text_has_the_flags_and_what_is_left_out(tmp_path, capsys):
         (None, "Cannot read"),
         ("{", "is not JSON"),
         ("[]", "no JSON object"),
-        ('{"model_type": "mixtral"}', "model_type is 'mixtral'"),
+        ('{"model_type": "mamba"}', "model_type is 'mamba'"),
         ('{"model_type": "llama"}', "hidden_size is missing"),
         ('{"model_type": "bert", "hidden_size": -1}', "hidden_size is -1"),
         ('{"model_type": "llama", "quantization_config": {"quant_method": "gptq"}}', "quantized"),

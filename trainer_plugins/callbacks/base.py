@@ -53,8 +53,8 @@ class StepCallback(TrainerCallback):
         if optimizer is None:
             raise ValueError(f"{type(self).__name__} got no optimizer. Add it to a Trainer, or pass optimizer=.")
         self._loop = _known_loop(optimizer, state) or trainers.calling(state)
-        if self._loop and _ours(self._loop)[:1] == [self]:
-            notices.warn(args, {callback.flag for callback in _ours(self._loop)})
+        if self._loop and ours(self._loop)[:1] == [self]:
+            notices.warn(args, {callback.flag for callback in ours(self._loop)})
         self._begin(args, optimizer, model)
 
     def _begin(self, args: Arguments, optimizer: AnyOptimizer, model: Layer | None) -> None:
@@ -63,7 +63,7 @@ class StepCallback(TrainerCallback):
             if run and self._loop and run.loop is not self._loop:
                 trainer = self._loop.owner
                 run.use_trainer(self._loop, trusts_state=getattr(trainer, "_has_checked_weights", False))
-                run.until_the_end.wrap(trainer, "log", partial(reporting.log, run))
+                reporting.join_the_log(trainer, run)
                 run.until_the_end.wrap(trainer, "training_step", hook_errors.revealing)
                 Saver(trainer, run)
 
@@ -74,7 +74,7 @@ class StepCallback(TrainerCallback):
         trainer, earlier = self._loop.owner, self._run
         if not optimizers.drives(trainer.optimizer, earlier.optimizer):
             earlier.finish()
-            for callback in _ours(self._loop):
+            for callback in ours(self._loop):
                 callback._loop = self._loop
                 callback._begin(args, trainer.optimizer, trainer.model)
             self._run.inherit_from(earlier)
@@ -125,9 +125,9 @@ class StepCallback(TrainerCallback):
 @contextmanager
 def wrapping(trainer: AnyTrainer) -> Iterator[None]:
     """The trainer is about to train, and its `DataParallel` would bring all of a streamed model to the device."""
-    ours = [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, StepCallback)]
-    has_own_ranks = any(callback.flag == "auto_dp" for callback in ours)
-    if not has_own_ranks and not any(callback.streams(trainer.args) for callback in ours):
+    found = [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, StepCallback)]
+    has_own_ranks = any(callback.flag == "auto_dp" for callback in found)
+    if not has_own_ranks and not any(callback.streams(trainer.args) for callback in found):
         hosting.to_device(trainer.model)
     with fleet.without_reducer(trainers.stock_class(trainer)) if hosting.residency_of(trainer.model) else nullcontext():
         yield
@@ -141,7 +141,7 @@ def with_common_flags(placement: Placement, args: Arguments) -> Placement:
     )
 
 
-def _ours(loop: Caller) -> list[StepCallback]:
+def ours(loop: Caller) -> list[StepCallback]:
     return [callback for callback in loop.owner.callback_handler.callbacks if isinstance(callback, StepCallback)]
 
 

@@ -14,6 +14,8 @@ IMPLYING_OFFLOAD = {
     "offload_ratio": 1.0,
     "offload_parameters": False,
     "offload_state_bits": 32,
+    "offload_auto": False,
+    "offload_device_memory": None,
 }  # with their defaults
 _FEATURES = ("offload_optimizer", "flatten_param_grads", "auto_dp")
 _OPTIONS = {  # each one's default, and the flags of which it needs one

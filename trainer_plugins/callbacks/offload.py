@@ -7,13 +7,15 @@ from typing import Any
 
 from paddle.nn import Layer
 
-from trainer_plugins.callbacks.base import StepCallback
-from trainer_plugins.compat import collectives, layer_hooks, trainers
+from trainer_plugins.callbacks import auto_offload
+from trainer_plugins.callbacks.base import StepCallback, ours
+from trainer_plugins.compat import collectives, devices, layer_hooks, trainers
 from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.compat.trainer_types import Arguments, Control, State
 from trainer_plugins.passes import hosting
-from trainer_plugins.planning.placement import Offload, Placement
+from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB, Offload, Placement, expanded
+from trainer_plugins.training.auto_fit import AutoFit
 from trainer_plugins.training.run import Run, run_of
 
 _RIVALS = ("offload_optim", "tensorwise_offload_optimizer")
@@ -34,9 +36,13 @@ class OffloadCallback(StepCallback):
         parameters: Whether the weights live on the host too, and each layer's come up as it runs. Gradients go along.
         activations: Whether what the backward pass needs waits on the host.
         state_bits: 32, the default, is exact. 16 and 8 round Adam's state, and so change the mathematics.
+        auto: Whether to measure the first step, and then offload only what the device has no room for.
+        device_memory: What `auto` may use of the device, such as "20GB". It implies `auto`.
     """
 
     flag = "offload_optimizer"
+    _fit: AutoFit | None = None
+    _trying: Offload | None = None  # the placement that `auto` starts from
 
     def __init__(
         self,
@@ -48,8 +54,11 @@ class OffloadCallback(StepCallback):
         parameters: bool | None = None,
         activations: bool | None = None,
         state_bits: int | None = None,
+        auto: bool | None = None,
+        device_memory: str | int | None = None,
     ) -> None:
-        path = _expanded(directory)
+        self._auto, self._budget = auto, auto_offload.budget_of(device_memory)
+        path = expanded(directory)
         given = {"update": update, "bucket_mb": bucket_mb, "gradients": gradients, "directory": path, "ratio": ratio}
         given |= {"parameters": parameters, "activations": activations, "state_bits": state_bits}
         self._given: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
@@ -57,19 +66,64 @@ class OffloadCallback(StepCallback):
 
     def _place(self, placement: Placement, args: Arguments) -> Placement:
         refuse_rivals(args)
+        return replace(placement, offload=self._trying or self._asked_for(args))
+
+    def _asked_for(self, args: Arguments) -> Offload:
         offload = replace(from_flags(args), **self._given)
-        return replace(placement, offload=replace(offload, gradients=offload.gradients or offload.parameters))
+        return replace(offload, gradients=offload.gradients or offload.parameters)
+
+    def _wanted_budget(self, args: Arguments) -> int | None:
+        return self._budget or auto_offload.budget_of(getattr(args, "offload_device_memory", None))
+
+    def _is_auto(self, args: Arguments) -> bool:
+        by_flag = getattr(args, "offload_auto", False) or self._wanted_budget(args) is not None
+        return by_flag if self._auto is None else self._auto
 
     def streams(self, args: Arguments) -> bool:
-        return self._given.get("parameters", getattr(args, "offload_parameters", False))
+        may_choose_to = self._is_auto(args) and auto_offload.can_stream(has_own_ranks=False)
+        return may_choose_to or self._given.get("parameters", getattr(args, "offload_parameters", False))
+
+    def _start_auto(self, args: Arguments, optimizer: AnyOptimizer, model: Layer, loop: Caller) -> Run | None:
+        def attach(offload: Offload) -> Run | None:
+            self._trying = offload
+            try:
+                return StepCallback._start(self, args, optimizer, model, loop)
+            finally:
+                self._trying = None
+
+        given, budget = self._asked_for(args), auto_offload.agreed_budget(self._wanted_budget(args))
+        if (bucket := getattr(args, "optimizer_bucket_mb", DEFAULT_BUCKET_MB)) != DEFAULT_BUCKET_MB:
+            given = replace(given, bucket_mb=given.bucket_mb or bucket)
+        choices = auto_offload.choices(
+            given,
+            model,
+            optimizer,
+            budget,
+            keeps_state=getattr(args, "offload_optimizer", False) and not getattr(args, "_has_implied_offload", False),
+            has_own_ranks=any(callback.flag == "auto_dp" for callback in ours(loop)),
+        )
+        if run := auto_offload.start(choices, attach):
+            loader, others = loop.owner.callback_handler.train_dataloader, trainers.other_models(loop.owner)
+            self._fit = AutoFit(run, choices, budget, loader=loader, other_models=others)
+        return run
 
     def _start(self, args: Arguments, optimizer: AnyOptimizer, model: Layer | None, loop: Caller | None) -> Run | None:
-        run = super()._start(args, optimizer, model, loop)
+        self._fit = None
+        offloads = [one for one in ours(loop) if isinstance(one, OffloadCallback)] if loop else [self]
+        chooser = next((one for one in reversed(offloads) if one._is_auto(args)), None)
+        if chooser and (loop is None or model is None):
+            raise ValueError("--offload_auto watches a Trainer's batches. Add the callback to one, or choose flags.")
+        if chooser and chooser is not self:  # a flag and its callback act once
+            return None
+        if chooser and loop and devices.kind() != "cpu":
+            run = self._start_auto(args, optimizer, model, loop)
+        else:
+            run = super()._start(args, optimizer, model, loop)
         if run and loop and run.placement.offloads_gradients:
             layer_hooks.before_forward(loop.owner.model, partial(_let_go_if_abandoned, run), run.until_the_end)
         if run and loop and run.placement.offloads_parameters and run.link.remote:
             for other in trainers.other_models(loop.owner):
-                hosting.to_host(other, [param for param in other.parameters() if param.ndim > 1], run.link)
+                hosting.stream(other, run.link)
         return run
 
     def on_step_begin(
@@ -83,6 +137,22 @@ class OffloadCallback(StepCallback):
                 f"Use --auto_dp in its place, or remove {flag}."
             )
         super().on_step_begin(args, state, control, optimizer, **kwargs)
+        if self._fit:
+            self._fit.before_step(args)
+            super().on_step_begin(args, state, control, optimizer, **kwargs)  # the step may be a new one
+
+    def on_substep_end(self, *args: object, **kwargs: object) -> None:
+        if self._fit:
+            self._fit.after_backward()
+
+    def on_step_end(self, args: Arguments, *others: object, **kwargs: object) -> None:
+        if self._fit:
+            self._fit.after_backward()
+            self._fit.after_step(args)
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        self._fit = None
+        super().on_train_end(*args, **kwargs)
 
 
 def _let_go_if_abandoned(run: Run, *_: object) -> None:
@@ -91,16 +161,12 @@ def _let_go_if_abandoned(run: Run, *_: object) -> None:
         run.release_model()
 
 
-def _expanded(directory: str | os.PathLike[str] | None) -> str | None:
-    """No shell has expanded a `~` that is quoted, or that comes from a JSON file."""
-    return None if directory is None else os.path.expanduser(directory)
-
-
 def from_flags(args: Arguments) -> Offload:
+    auto_offload.budget_of(getattr(args, "offload_device_memory", None))
     return Offload(
         update=getattr(args, "offload_update", "auto"),
         gradients=getattr(args, "offload_gradients", False),
-        directory=_expanded(getattr(args, "offload_dir", None)),
+        directory=expanded(getattr(args, "offload_dir", None)),
         ratio=getattr(args, "offload_ratio", 1.0),
         parameters=getattr(args, "offload_parameters", False),
         activations=getattr(args, "offload_activations", False),

@@ -1,4 +1,4 @@
-"""The commands of `python -m trainer_plugins`. `check.py` and `plan.py` import no Paddle until they run."""
+"""The commands of `python -m trainer_plugins`. None imports Paddle until it runs."""
 
 
 class CommandError(Exception):

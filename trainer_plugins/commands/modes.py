@@ -12,20 +12,35 @@ class Mode:
     ratio: float = 0  # the share of the state that is offloaded
     gradients: bool = False
     disk: bool = False
+    parameters: bool = False
+    activations: bool = False
+    recompute: bool = False
 
     @property
     def name(self) -> str:
+        moved = "parameters" if self.parameters else "offload"
         parts = {
             f"level {self.level}": self.level is not None,
             "flatten": self.flatten,
-            "offload" if self.ratio == 1 else f"offload {self.ratio:g}": self.ratio,
+            moved if self.ratio == 1 else f"{moved} {self.ratio:g}": self.ratio,
             "gradients": self.gradients,
             "directory": self.disk,
+            "activations": self.activations,
+            "recompute": self.recompute,
         }
         return " + ".join(part for part, used in parts.items() if used) or "stock"
 
-    def placement(self, *, ranks: int, bucket_mb: float, accumulates: bool, directory: str) -> Placement:
-        offload = Offload(ratio=self.ratio, gradients=self.gradients, directory=directory if self.disk else None)
+    def offload(self, directory: str, state_bits: int) -> Offload:
+        return Offload(
+            ratio=self.ratio,
+            gradients=self.gradients or self.parameters,
+            directory=directory if self.disk else None,
+            parameters=self.parameters,
+            activations=self.activations,
+            state_bits=state_bits,
+        )
+
+    def placement(self, offload: Offload, *, ranks: int, bucket_mb: float, accumulates: bool) -> Placement:
         return Placement(
             offload=offload if self.ratio else None,
             flatten=self.flatten,
@@ -34,21 +49,18 @@ class Mode:
             accumulates=accumulates,
         )
 
-    def flags(self, directory: str) -> list[str]:
-        parts = [
-            (["--auto_dp", "--auto_dp_sharding_level", str(self.level)], self.level is not None),
-            (["--flatten_param_grads"], self.flatten),
-            (["--offload_optimizer"], self.ratio),
-            (["--offload_ratio", f"{self.ratio:g}"], 0 < self.ratio < 1),
-            (["--offload_gradients"], self.gradients),
-            (["--offload_dir", directory], self.disk),
-        ]
-        return [word for words, used in parts if used for word in words]
+    def flags(self, offload: Offload) -> list[str]:
+        parallel = [] if self.level is None else ["--auto_dp", "--auto_dp_sharding_level", str(self.level)]
+        return parallel + ["--flatten_param_grads"] * self.flatten + offload.flags() + ["--recompute"] * self.recompute
+
+    def variants(self) -> list["Mode"]:
+        """With each way to keep the activations."""
+        return [replace(self, activations=sent, recompute=again) for again in (False, True) for sent in (False, True)]
 
 
-def fastest_first(ranks: int) -> list[Mode]:
-    """Ordered by the slowest path that a step takes: none, between ranks, to the host, to the disk."""
-    offloads = [Mode(ratio=1, gradients=gradients, disk=disk) for disk in (False, True) for gradients in (False, True)]
+def simplest_first(ranks: int) -> list[Mode]:
+    moved = [Mode(ratio=1), Mode(ratio=1, gradients=True), Mode(ratio=1, parameters=True)]
+    offloads = [replace(mode, disk=disk) for disk in (False, True) for mode in moved]
     if ranks == 1:
         return [Mode(flatten=True), Mode(), Mode(ratio=0.5), *offloads]
     # At level 0 every rank would offload the whole state, where level 1 offloads a share for the same traffic.

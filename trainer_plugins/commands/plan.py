@@ -1,31 +1,38 @@
-"""Work out the memory that each mode needs for a model, and the flags of the fastest that fits."""
+"""Work out the memory and time that each mode needs for a model, and the flags of the fastest that fits."""
 
 import argparse
 import json
 import math
 import re
-import shlex
+from dataclasses import replace
 from typing import Any
 
-from trainer_plugins.commands import CommandError, configs, modes, shapes
-from trainer_plugins.log import size_text
-from trainer_plugins.planning import footprint
+from trainer_plugins.commands import CommandError, counting, modes, plan_text
+from trainer_plugins.commands.estimates import ASSUMED_LENGTH, Job
+from trainer_plugins.commands.modes import Mode
+from trainer_plugins.planning.compact import BITS, EXACT
+from trainer_plugins.planning.durations import Speeds
+from trainer_plugins.planning.fitting import smallest_ratio
 from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB
-from trainer_plugins.planning.planner import plan
+from trainer_plugins.sizes import parse_size
 
-_UNITS = {"": 1, "B": 1} | {
-    f"{letter}{ending}": base**power
-    for power, letter in enumerate("KMGT", 1)
-    for ending, base in (("", 1000), ("B", 1000), ("IB", 1024))
+_RESERVED_SHARE = 0.1
+_MOST_PARAMETERS = 10**14
+_SPEEDS = {  # by field: the option, its unit, and what it is the speed of
+    "flops": ("--tflops", 1e12, "the card's matrix products, in TFLOP/s"),
+    "link": ("--link-speed", 1e9, "copies between host and card, in GB/s each way"),
+    "collectives": ("--collective-speed", 1e9, "what a rank sends to the others, in GB/s"),
+    "host": ("--host-speed", 1e9, "the host's memory, in GB/s for each rank"),
+    "disk": ("--disk-speed", 1e9, "--offload-dir, in GB/s for each rank"),
 }
 _PRECISIONS = {"bf16": ["--bf16", "--fp16_opt_level", "O2"], "fp16": ["--fp16", "--fp16_opt_level", "O2"], "fp32": []}
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _LEFT_OUT = [
-    "activations and logits, which grow with the batch and the sequence (keep room for them with --reserve)",
-    "the driver's context, library workspaces, buffers of collectives and the allocator's fragmentation",
-    "the host memory of Python, the data, and loading or saving a checkpoint, and the disk space of checkpoints",
+    "the driver's context, library workspaces, buffers of collectives and the allocator's fragmentation (--reserve)",
+    "the host memory of Python and the data, and the disk space of checkpoints",
     "a model that is loaded in fp32 before the trainer casts it, and the fp32 gradients of --amp_master_grad",
-    "the savings of LoRA and frozen layers, and any optimizer but AdamW",
+    "any optimizer but AdamW",
+    "in the step's time, all kernels but the products with weights",
 ]
 
 
@@ -34,109 +41,138 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a name on the Hugging Face hub, a config.json, or its folder")
     add("--device-memory", type=_size, required=True, metavar="SIZE", help="of one device, such as 24GB or 80GiB")
     add("--host-memory", type=_size, metavar="SIZE", help="of one machine (default: no limit)")
-    add("--reserve", type=_size, default=0, metavar="SIZE", help="device memory to leave for activations (default: 0)")
+    add(
+        "--reserve",
+        type=_size,
+        metavar="SIZE",
+        help="device memory to leave free (default: a tenth with --sequence-length)",
+    )
+    add("--sequence-length", type=_count, metavar="N", help="counts activations and logits for so many tokens a row")
+    add("--batch-size", type=_count, default=1, metavar="N", help="rows of a micro-batch on one rank (default: 1)")
+    add("--flash-attention", action="store_true", help="the model keeps no attention scores")
+    add("--lora-rank", type=_count, metavar="N", help="train adapters on every linear layer of a frozen model")
+    add("--reference-model", action="store_true", help="there is a frozen second copy, as in DPO")
+    add("--state-bits", type=int, choices=BITS, default=EXACT, help="--offload_state_bits (default: 32)")
+    add("--parameters", type=_parameters, metavar="N", help="their number, such as 7.6B, for a type that is not known")
     add("--ranks", type=_count, default=1, metavar="N", help="the number of devices in all (default: 1)")
     add("--machines", type=_count, default=1, metavar="N", help="over which the ranks are spread (default: 1)")
     add("--dtype", choices=_PRECISIONS, default="bf16", help="bf16 and fp16 are at level O2 (default: bf16)")
     add("--accumulation", type=_count, default=1, metavar="N", help="backward passes a step (default: 1)")
     add(
         "--bucket-mb",
-        type=_megabytes,
+        type=_positive,
         default=DEFAULT_BUCKET_MB,
         metavar="MIB",
         help="--optimizer_bucket_mb (default: 32)",
     )
     add("--offload-dir", default="offload", metavar="PATH", help="for the flags of a mode with state on disk")
+    for name, (option, unit, what) in _SPEEDS.items():
+        default = getattr(Speeds, name) / unit
+        add(option, dest=name, type=_positive, default=default, metavar="X", help=f"of {what} (default: {default:g})")
     parser.epilog = "Exits with 0 if a mode fits, 1 if none does, and 2 for bad input."
 
 
 def run(options: argparse.Namespace) -> int:
     if options.ranks % options.machines:
         raise CommandError(f"--ranks {options.ranks} counts all devices, so it has to be a multiple of --machines.")
-    shape = shapes.of(configs.read(options.model))
-    rows = [_row(shape, mode, options) for mode in modes.fastest_first(options.ranks)]
-    settings = ("model", "dtype", "ranks", "machines", "device_memory", "host_memory", "reserve")
+    if options.reserve is None:
+        options.reserve = int(_RESERVED_SHARE * options.device_memory) if options.sequence_length else 0
+    job = _job(options)
+    shape, counts_activations = job.shape, bool(job.sequence_length and job.shape.architecture)
+    kinds = modes.simplest_first(options.ranks)
+    tried = [mode for kind in kinds for mode in (kind.variants() if counts_activations else [kind])]
+    tried += [part for mode in tried if (part := _partly_streamed(job, mode, options))]
+    rows = sorted((_row(job, mode, options) for mode in tried), key=lambda row: row["step_seconds"])
+    settings = "model dtype ranks machines device_memory host_memory reserve sequence_length batch_size lora_rank"
+    no_length = f"activations and logits (give --sequence-length); the times are for {ASSUMED_LENGTH} tokens a row"
     report = {
-        **{name: getattr(options, name) for name in settings},
+        **{name: getattr(options, name) for name in settings.split()},
         "model_type": shape.family,
         "parameters": shape.parameters,
         "buffer_bytes": shape.buffer_bytes,
+        "activations": _activations(job) if counts_activations else None,
         "modes": rows,
         "fastest": next((row for row in rows if row["fits"]), None),
-        "left_out": _LEFT_OUT,
+        "left_out": [no_length] * (not job.sequence_length) + shape.uncounted + _LEFT_OUT,
     }
-    print(json.dumps(report, indent=2) if options.json else _text(report))
+    print(json.dumps(report, indent=2) if options.json else plan_text.text(report))
     return 0 if report["fastest"] else 1
 
 
-def _row(shape: shapes.Shape, mode: modes.Mode, options: argparse.Namespace) -> dict[str, Any]:
-    placement = mode.placement(
+def _job(options: argparse.Namespace) -> Job:
+    return Job(
+        shape=counting.shape_of(options.model, options.parameters),
+        dtype=_DTYPES[options.dtype],
         ranks=options.ranks,
+        accumulation=options.accumulation,
         bucket_mb=options.bucket_mb,
-        accumulates=options.accumulation > 1,
         directory=options.offload_dir or "offload",
+        state_bits=options.state_bits,
+        lora_rank=options.lora_rank,
+        has_reference=options.reference_model,
+        batch_size=options.batch_size,
+        sequence_length=options.sequence_length,
+        flash=options.flash_attention,
+        speeds=Speeds(**{name: getattr(options, name) * unit for name, (_, unit, _) in _SPEEDS.items()}),
     )
-    device, host, disk = footprint.peak(plan(shape.specs(_DTYPES[options.dtype]), placement))
-    device += shape.buffer_bytes
-    neighbours = options.ranks // options.machines
-    exceeded = {
-        "device": device + options.reserve > options.device_memory,
-        "host": options.host_memory is not None and host * neighbours > options.host_memory,
+
+
+def _partly_streamed(job: Job, mode: Mode, options: argparse.Namespace) -> Mode | None:
+    """The same with as many layers on the device as there is room for."""
+    if not mode.parameters or mode.disk or mode.level in (1, 2):
+        return None
+    room = options.device_memory - options.reserve
+    ratio = smallest_ratio(lambda ratio: job.estimate(replace(mode, ratio=ratio)).device <= room)
+    return replace(mode, ratio=ratio) if ratio and ratio < 1 else None
+
+
+def _activations(job: Job) -> dict[str, int | str]:
+    return {
+        "plain": job.activations(Mode()).device,
+        "recompute": job.activations(Mode(recompute=True)).device,
+        "attention": "flash attention" if job.flash else "plain attention, which keeps its scores",
     }
-    flags = _PRECISIONS[options.dtype] + mode.flags(options.offload_dir)
+
+
+def _row(job: Job, mode: Mode, options: argparse.Namespace) -> dict[str, Any]:
+    estimate, neighbours = job.estimate(mode), options.ranks // options.machines
+    exceeded = {
+        "device": estimate.device + options.reserve > options.device_memory,
+        "host": options.host_memory is not None and estimate.host_peak * neighbours > options.host_memory,
+    }
+    flags = _PRECISIONS[options.dtype] + mode.flags(job.offload(mode))
     if options.accumulation > 1:
         flags += ["--gradient_accumulation_steps", str(options.accumulation)]
     if options.bucket_mb != DEFAULT_BUCKET_MB:
         flags += ["--optimizer_bucket_mb", f"{options.bucket_mb:g}"]
+    kind = replace(mode, activations=False, recompute=False)
     return {
         "name": mode.name,
-        "device_bytes": device,
-        "host_bytes": host * neighbours,
-        "disk_bytes": disk * neighbours,
+        "kind": f"{replace(kind, ratio=1).name}, in part" if mode.ratio % 1 else kind.name,
+        "device_bytes": estimate.device,
+        "host_bytes": estimate.host * neighbours,
+        "host_peak_bytes": estimate.host_peak * neighbours,
+        "disk_bytes": estimate.disk * neighbours,
+        "step_seconds": float(f"{estimate.seconds:.6g}"),
         "fits": not any(exceeded.values()),
         "exceeds": [name for name, over in exceeded.items() if over],
         "flags": flags,
     }
 
 
-def _text(report: dict[str, Any]) -> str:
-    host = "no limit" if report["host_memory"] is None else size_text(report["host_memory"])
-    columns = "{:<44}{:>12}{:>9}{:>12}{:>12}  {}".format
-    lines = [
-        f"{report['model']}: {report['model_type']}, {report['parameters']:,} parameters, {report['dtype']}, AdamW, "
-        f"{report['ranks']} rank(s)",
-        f"Limits: {size_text(report['device_memory'])} a device, of which {size_text(report['reserve'])} reserved; "
-        f"host: {host}. Host and disk figures are for one machine.",
-        "",
-        columns("Mode, fastest first", "Device", "B/param", "Host", "Disk", "Fits"),
-    ]
-    for row in report["modes"]:
-        device, *others = (size_text(row[key]) if row[key] else "-" for key in row if key.endswith("_bytes"))
-        fits = "yes" if row["fits"] else f"no: {' and '.join(row['exceeds'])}"
-        lines.append(columns(row["name"], device, f"{row['device_bytes'] / report['parameters']:.2f}", *others, fits))
-    if report["buffer_bytes"]:
-        lines.append(f"Each device figure includes {size_text(report['buffer_bytes'])} of rotary tables.")
-    return "\n".join([*lines, "", _advice(report), "", "Left out:", *(f"- {item}" for item in report["left_out"])])
-
-
-def _advice(report: dict[str, Any]) -> str:
-    if best := report["fastest"]:
-        spare = size_text(report["device_memory"] - best["device_bytes"])
-        flags = shlex.join(best["flags"]) or "(no flags)"
-        return f"The fastest that fits is {best['name']}, which leaves {spare} on the device:\n  {flags}"
-    device = min(row["device_bytes"] for row in report["modes"]) + report["reserve"]
-    hosts = [row["host_bytes"] for row in report["modes"] if row["exceeds"] == ["host"]]
-    if hosts:
-        return f"No mode fits. With this device, the host needs {size_text(min(hosts))} or more."
-    return f"No mode fits. A device needs {size_text(device)} or more; or train adapters, such as LoRA."
-
-
 def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) ?([A-Z]*)", text.strip().upper())
-    # A bare number is far more often a forgotten unit than a count of so few bytes.
-    if not match or match[2] not in _UNITS or (not match[2] and 0 < float(match[1]) < 2**16):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size. Write one with its unit, such as 24GB or 22.5GiB.")
-    return int(float(match[1]) * _UNITS[match[2]])
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _parameters(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([MBT]?)", text.strip().upper())
+    count = int(float(match[1]) * {"": 1, "M": 1e6, "B": 1e9, "T": 1e12}[match[2]]) if match else 0
+    if not 1000 <= count <= _MOST_PARAMETERS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of parameters up to 100T, such as 135M or 7.6B.")
+    return count
 
 
 def _count(text: str) -> int:
@@ -145,7 +181,7 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _megabytes(text: str) -> float:
+def _positive(text: str) -> float:
     if not re.fullmatch(r"\d*\.?\d+", text) or not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of MiB, such as 32.")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number, such as 32.")
     return float(text)

@@ -1,8 +1,5 @@
 """What `check` measures of the machine itself, and the work that keeps its card busy."""
 
-from collections.abc import Callable
-from time import perf_counter
-
 import paddle
 
 from trainer_plugins.callbacks.offload import OffloadCallback
@@ -10,8 +7,9 @@ from trainer_plugins.compat import devices
 from trainer_plugins.memory import host_memory
 from trainer_plugins.memory.host_memory import Copied
 from trainer_plugins.memory.link import Link
+from trainer_plugins.training.probes import fastest
 
-_ELEMENTS, _REPEATS = 1 << 24, 3
+_ELEMENTS = 1 << 24
 _UPDATE_BYTES = 28  # that an fp32 AdamW step reads and writes for an element
 _BALLAST_SECONDS, _LARGEST_BALLAST = 1e-3, 8192
 
@@ -24,15 +22,15 @@ def measure() -> dict[str, float | bool | None]:
         pins = host_memory.pins()
         before = pins.size if pins else 0
         (here,), there = host_memory.zeros([_ELEMENTS], "float32", Copied.EACH_BUCKET), link.zeros(_ELEMENTS, "float32")
-        found["link_up"] = 4 * _ELEMENTS / _fastest(lambda: link.upload([(there, here)], link.mark()).wait())
-        found["link_down"] = 4 * _ELEMENTS / _fastest(lambda: link.download([(here, there)], link.mark()).wait())
+        found["link_up"] = 4 * _ELEMENTS / fastest(lambda: link.upload([(there, here)], link.mark()).wait())
+        found["link_down"] = 4 * _ELEMENTS / fastest(lambda: link.download([(here, there)], link.mark()).wait())
         found["pinned"] = pins is not None and pins.size > before
     with devices.using("cpu"), paddle.utils.unique_name.guard():
         weights = paddle.create_parameter([_ELEMENTS], "float32", default_initializer=paddle.nn.initializer.Constant(1))
         weights.sum().backward()
         optimizer = paddle.optimizer.AdamW(parameters=[weights])
         OffloadCallback().on_train_begin(None, None, None, optimizer=optimizer)
-        return found | {"host_update": _UPDATE_BYTES * _ELEMENTS / _fastest(optimizer.step)}
+        return found | {"host_update": _UPDATE_BYTES * _ELEMENTS / fastest(optimizer.step)}
 
 
 class Ballast:
@@ -41,7 +39,7 @@ class Ballast:
     def __init__(self) -> None:
         self._matrix = paddle.ones([128, 128], "float32") if devices.kind() != "cpu" else None
         while self._matrix is not None and len(self._matrix) < _LARGEST_BALLAST:
-            if _fastest(self._run) >= _BALLAST_SECONDS:
+            if fastest(self._run) >= _BALLAST_SECONDS:
                 break
             self._matrix = paddle.ones([2 * len(self._matrix)] * 2, "float32")
 
@@ -53,12 +51,3 @@ class Ballast:
         if self._matrix is not None:
             with paddle.amp.auto_cast(enable=False):
                 paddle.matmul(self._matrix, self._matrix)
-
-
-def _fastest(work: Callable[[], object]) -> float:
-    times = []
-    for _ in range(_REPEATS):
-        start = perf_counter()
-        work()
-        times.append(perf_counter() - start)
-    return min(times)

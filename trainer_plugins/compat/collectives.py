@@ -133,6 +133,11 @@ def world_size() -> int:
     return dist.get_world_size()
 
 
+def of_all_ranks(value: Any) -> list[Any]:
+    """Each rank's `value`. One rank alone starts no process group for it."""
+    return world().objects(value) if world_size() > 1 else [value]
+
+
 def of_group(group: Any) -> Ranks:
     return Ranks(tuple(group.ranks), group)
 

@@ -12,6 +12,8 @@ from trainer_plugins import dtypes
 from trainer_plugins.compat import native, references, tensors
 from trainer_plugins.compat.tensors import Tensor
 
+_earlier_peak = 0
+
 
 def kind() -> str:
     """For example "cpu", "gpu" or "npu"."""
@@ -47,7 +49,25 @@ def live_bytes() -> int:
 
 
 def peak_bytes() -> int:
+    return max(_earlier_peak, recent_peak_bytes())
+
+
+def recent_peak_bytes() -> int:
+    """Since `restart_peak`."""
     return _statistic(paddle.base.core.device_memory_stat_peak_value)
+
+
+def restart_peak() -> None:
+    """Paddle 2.6 cannot, and then the peak is that of the process."""
+    global _earlier_peak
+    _earlier_peak = peak_bytes()
+    if restart := getattr(paddle.base.core, "device_memory_stat_reset_peak_value", None):
+        _statistic(restart)
+
+
+def free_cache() -> None:
+    """Gives the device back what Paddle's allocator holds and no tensor uses."""
+    getattr(paddle.device, "empty_cache", paddle.device.cuda.empty_cache)()
 
 
 def _statistic(read: Callable[[str, int], int], name: str = "Allocated") -> int:

@@ -35,6 +35,12 @@ def calling(state: State) -> Caller | None:
     return callers.find(lambda owner: isinstance(owner, kinds) and vars(owner).get("state") is state)
 
 
+def prints_logs(callback: object) -> bool:
+    """Whether it is one of the two callbacks through which a stock trainer writes its log to the console."""
+    kind = type(callback)
+    return kind.__name__ in ("PrinterCallback", "ProgressCallback") and kind.__module__.startswith("paddle")
+
+
 def other_models(trainer: AnyTrainer) -> list[Layer]:
     """The frozen reference of a preference trainer, such as DPO's."""
     found = getattr(trainer, "ref_model", None)

@@ -62,6 +62,7 @@ class Pins:
 
 
 _pins: list[Pins] = []
+_mappings: "weakref.WeakValueDictionary[int, mmap.mmap]" = weakref.WeakValueDictionary()  # by address
 
 
 def pins() -> Pins | None:
@@ -87,6 +88,16 @@ def zeros(lengths: Sequence[int], dtype: str, copied: Copied) -> list[Tensor]:
     return [tensors.from_array(part[:length]) for part, length in zip(parts, lengths, strict=True)]
 
 
+def discard(tensor: Tensor | np.ndarray) -> None:
+    """Frees the pages of a tensor from `zeros` that nobody will read again, while the rest of its mapping lasts."""
+    if isinstance(tensor, Tensor) and tensors.on_host(tensor):
+        for origin, mapping in list(_mappings.items()):
+            start = tensor.data_ptr() - origin
+            first, stop = start + -start % mmap.PAGESIZE, start + tensors.size(tensor)
+            if 0 <= start < len(mapping) and (length := stop - stop % mmap.PAGESIZE - first) > 0:
+                mapping.madvise(mmap.MADV_REMOVE, first, length)
+
+
 def _mapping(size: int) -> np.ndarray:
     """`tracemalloc` counts it with NumPy's arrays."""
     try:
@@ -94,6 +105,7 @@ def _mapping(size: int) -> np.ndarray:
     except OSError as error:
         raise MemoryError(f"The host has no room for another {size:,} bytes. Use --offload_dir.") from error
     memory = np.frombuffer(mapping, np.uint8)
+    _mappings[memory.ctypes.data] = mapping
     trace = np.lib.tracemalloc_domain, ctypes.c_void_p(memory.ctypes.data)
     ctypes.pythonapi.PyTraceMalloc_Track(*trace, ctypes.c_size_t(size))
     weakref.finalize(memory, ctypes.pythonapi.PyTraceMalloc_Untrack, *trace)

@@ -39,7 +39,7 @@ class Activations:
     def __init__(self, model: Layer, link: Link, patches: Patches) -> None:
         self._link, self._arena = link, Arena()
         self.stash = Stash(link, self._arena)
-        self.is_wanted, self._has_hooks = True, False
+        self.is_wanted, self._has_hooks, self._sent_bytes = True, False, 0
         self._call: Caller | None = None
         self._recompute: Caller | None = None
         self._kept: list[tuple[Arguments, int]] = []  # tensors that `recompute` keeps, and that are on the device
@@ -50,6 +50,11 @@ class Activations:
             layer_hooks.after_forward(layer, self._after_layer, patches)
         saved_tensors.watch_recompute(self._recompute_begins, self._recompute_repeats, patches)
         patches.also(self._stop)
+
+    def take_sent_bytes(self) -> int:
+        """Since the last call."""
+        sent, self._sent_bytes = self._sent_bytes + self.stash.sent_bytes, -self.stash.sent_bytes
+        return sent
 
     def _before_layer(self, layer: Layer, _: object) -> None:
         if self._call is None or not self._call.is_running():
@@ -70,6 +75,7 @@ class Activations:
 
     def _begin_call(self, call: Caller) -> None:
         self.stash.close()
+        self._sent_bytes += self.stash.sent_bytes
         self._call, self.stash = call, Stash(self._link, self._arena)
         self._forget_dead_graphs()
 

@@ -1,6 +1,7 @@
 """Moves a model's weights and large buffers to the host, from where its layers fetch them, and back."""
 
 import sys
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -51,11 +52,15 @@ class _Build:
         self._residency, self._link = Residency(), Link(int(DEFAULT_BUCKET_MB * 2**20))
         self._builders: dict[Layer, None] = {}
         self._complete: set[Layer] = set()
+        self._latest: deque[Hosted] = deque(maxlen=8)
 
     def create_parameter(self, original: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
         builders = [layer for layer in callers.owners() if isinstance(layer, Layer) and layers.is_set_up(layer)]
         self._builders.update(dict.fromkeys(builders))
         self._residency.sweep()
+        for one in [one for one in self._latest if _is_replaced(one)]:
+            self._latest.remove(one)
+            self._residency.remove(one)
         waiting = [child for layer in builders for child in layer.children()]
         while waiting:
             if (layer := waiting.pop()) not in self._complete and layer not in builders:
@@ -69,7 +74,8 @@ class _Build:
             size = layers.declared_size(kwargs["shape"], kwargs["dtype"])
             raise too_large(name, size) from error
         if param.ndim > 1 and tensors.count(param) and not interception.keeper_of(param):
-            self._residency.add(Hosted(param, self._link))
+            self._latest.append(Hosted(param, self._link))
+            self._residency.add(self._latest[-1])
             for layer in builders[:1]:
                 self._residency.watch(layer)
         return param
@@ -100,11 +106,16 @@ def hosted(residency: Residency, tensor: Tensor) -> Hosted | None:
     return found if isinstance(found, Hosted) else None
 
 
-def hosted_bytes(model: Layer) -> int:
-    """Of its weights that are in RAM."""
+def all_hosted(model: Layer) -> list[Hosted]:
+    """Its weights and buffers that live on the host."""
     residency = residency_of(model)
-    found = (hosted(residency, param) for param in model.parameters()) if residency else ()
-    return sum(one.size for one in found if one and not one.is_on_disk)
+    found = (hosted(residency, tensor) for tensor in (*model.parameters(), *buffers.of(model))) if residency else ()
+    return [one for one in found if one]
+
+
+def stream(model: Layer, link: Link) -> None:
+    """For a model that no optimizer updates."""
+    to_host(model, [param for param in model.parameters() if param.ndim > 1], link)
 
 
 def to_host(model: Layer, params: Iterable[Tensor], link: Link) -> Residency:
@@ -152,9 +163,14 @@ def _complete(residency: Residency, link: Link, models: Iterable[Layer]) -> None
         lookups.look_up_on_host(layer, residency)
     for one in [fetched for fetched in residency.everything if isinstance(fetched, Hosted)]:
         one.link = link
-        if sys.getrefcount(one.params[0]) <= 2:  # its layer has got another, as those of LoRA do
+        if _is_replaced(one):
             residency.remove(one)
     residency.include()
+
+
+def _is_replaced(one: Hosted) -> bool:
+    """Whether its layer has got another parameter, as those of LoRA do."""
+    return sys.getrefcount(one.params[0]) <= 2
 
 
 def _host_buffers(layer: Layer, residency: Residency, link: Link) -> None:

@@ -17,14 +17,20 @@ class Footprint(NamedTuple):
 
 def stored(plan: Plan) -> Footprint:
     """What a run holds from its first step to its last: weights, gradients and state."""
-    device, host, disk = (_weights(plan, tier) for tier in (Tier.DEVICE, Tier.HOST, Tier.DISK))
+    return Footprint(*map(sum, zip(*by_kind(plan).values(), strict=True)))
+
+
+def by_kind(plan: Plan) -> dict[str, Footprint]:
+    gradients, state = dict.fromkeys(Tier, 0), dict.fromkeys(Tier, 0)
     for lane in plan.lanes:
-        gradients, tier = _gradients(lane), lane.traits.state_tier
-        device += lane.state_bytes * (tier is Tier.DEVICE) + (0 if lane.traits.host_sum else gradients)
-        host += lane.state_bytes * (tier is Tier.HOST) + (gradients if lane.traits.host_sum else 0)
-        host += lane.scale_bytes
-        disk += lane.state_bytes * (tier is Tier.DISK)
-    return Footprint(device, host, disk)
+        gradients[Tier.HOST if lane.traits.host_sum else Tier.DEVICE] += _gradients(lane)
+        state[lane.traits.state_tier] += lane.state_bytes
+        state[Tier.HOST] += lane.scale_bytes
+    return {
+        "weights": Footprint(*(_weights(plan, tier) for tier in Tier)),
+        "gradients": Footprint(*gradients.values()),
+        "optimizer state": Footprint(*state.values()),
+    }
 
 
 def device_state(plan: Plan) -> int:
@@ -34,14 +40,19 @@ def device_state(plan: Plan) -> int:
 def peak(plan: Plan) -> Footprint:
     """The same with what exists for a moment, and with the windows through which buckets pass."""
     device, host, disk = stored(plan)
-    device += max([_in_backward(plan) + _fetched(plan), *(_in_step(lane) for lane in plan.lanes)])
+    device += passing(plan)
     if plan.placement.level == 3 and not plan.placement.offloads_parameters:
         whole = [spec.weight_bytes for spec in plan.specs]  # as they are when training ends, if there is room
         device = max(device, device_state(plan) + sum(whole) + max(whole))
     return Footprint(device, host + sum(_host_windows(lane, plan) for lane in plan.lanes), disk)
 
 
-def _gradient_size(lane: LanePlan) -> int:
+def passing(plan: Plan) -> int:
+    """The weights and gradients that are on the device for a moment."""
+    return max([_in_backward(plan) + _fetched(plan), *(_in_step(lane) for lane in plan.lanes)])
+
+
+def gradient_size(lane: LanePlan) -> int:
     """The bytes of an element of its gradients, as the backward pass gives them."""
     return 0 if lane.traits.gradient in (None, SPARSE) else dtypes.itemsize(str(lane.traits.gradient))
 
@@ -60,7 +71,7 @@ def _weights(plan: Plan, tier: Tier) -> int:
 
 def _gradients(lane: LanePlan) -> int:
     shards = lane.layout.ranks if lane.traits.level >= 2 else 1
-    size = dtypes.itemsize(lane.traits.host_sum) if lane.traits.host_sum else _gradient_size(lane)
+    size = dtypes.itemsize(lane.traits.host_sum) if lane.traits.host_sum else gradient_size(lane)
     return lane.layout.size // shards * size
 
 
@@ -68,13 +79,12 @@ def _in_backward(plan: Plan) -> int:
     """Gradients that the backward pass has just made or that are on their way out, and gathered weights."""
     if not plan.lanes:
         return 0
-    placement, size = plan.placement, max(map(_gradient_size, plan.lanes))
+    placement, size = plan.placement, max(map(gradient_size, plan.lanes))
     bucket = max(lane.layout.largest_share * lane.layout.ranks for lane in plan.lanes)
     trained = [spec for spec in plan.specs if spec.gradient]
     largest = max(spec.size for spec in trained)
-    fresh = max(
-        spec.size * (3 if spec.tied and not placement.offloads_parameters else 1) for spec in trained
-    )  # two gradients, and then their sum
+    tied_copies = 1 if placement.offloads_parameters else 3  # two gradients, and then their sum
+    fresh = max(spec.size * (tied_copies if spec.tied else 1) for spec in trained)
     if placement.sharding is None or placement.level < 2:
         leaving = _leaving(trained, again=placement.accumulates) if placement.offloads_gradients else 0
         return size * max(fresh, leaving)
@@ -108,19 +118,17 @@ def _in_step(lane: LanePlan) -> int:
     """A bucket that is being reduced."""
     share = lane.layout.largest_share
     staged = share * lane.layout.ranks if lane.traits.host_sum else 0
-    return _gradient_size(lane) * (share + staged) if lane.traits.level == 1 else 0
+    return gradient_size(lane) * (share + staged) if lane.traits.level == 1 else 0
 
 
 def _host_windows(lane: LanePlan, plan: Plan) -> int:
     traits, layout = lane.traits, lane.layout
     total = 0
     if lane.host_update and plan.placement.has_device:
-        passing = dtypes.itemsize(traits.dtype) * (not traits.streamed) + (
-            0 if traits.host_sum else _gradient_size(lane)
-        )
-        total += min(UPDATE_WINDOWS, layout.bucket_count) * layout.largest_share * passing
+        staged = dtypes.itemsize(traits.dtype) * (not traits.streamed) + (0 if traits.host_sum else gradient_size(lane))
+        total += min(UPDATE_WINDOWS, layout.bucket_count) * layout.largest_share * staged
     if traits.host_sum and plan.placement.accumulates:
-        total += landing_elements(layout.largest_block, layout.capacity, layout.size) * _gradient_size(lane)
+        total += landing_elements(layout.largest_block, layout.capacity, layout.size) * gradient_size(lane)
     if traits.state_tier is Tier.DISK:
         state = sum(slot.element_bytes for slot in lane.stored_slots)
         total += min(DISK_WINDOWS, layout.bucket_count) * layout.largest_share * state

@@ -1,5 +1,6 @@
 """Where things are asked to live. Every flag is a way to write a placement."""
 
+import os
 from dataclasses import dataclass, replace
 from numbers import Real
 
@@ -36,6 +37,20 @@ class Offload:
             )
         if self.directory == "":
             raise ValueError("--offload_dir (directory) is empty. Give a path, or leave it out.")
+
+    def flags(self) -> list[str]:
+        """The words that ask for it, the bucket aside."""
+        moves_state = self.ratio > 0 or self.gradients
+        parts = [
+            (["--offload_parameters" if self.parameters else "--offload_optimizer"], moves_state),
+            (["--offload_ratio", f"{self.ratio:g}"], moves_state and self.ratio < 1),
+            (["--offload_gradients"], self.gradients and not self.parameters),
+            (["--offload_activations"], self.activations),
+            (["--offload_dir", str(self.directory)], moves_state and self.directory),
+            (["--offload_update", self.update], moves_state and self.update != "auto"),
+            (["--offload_state_bits", str(self.state_bits)], moves_state and self.state_bits != EXACT),
+        ]
+        return [word for words, is_used in parts if is_used for word in words]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +109,11 @@ class Placement:
         """Gradients are plain again, and offloaded state and weights stay where they are."""
         offload = self.offload and replace(self.offload, gradients=False, activations=False)
         return replace(self, flatten=False, sharding=None, offload=offload)
+
+
+def expanded(directory: str | os.PathLike[str] | None) -> str | None:
+    """No shell has expanded a `~` that is quoted, or that comes from a JSON file."""
+    return None if directory is None else os.path.expanduser(directory)
 
 
 def check_bucket(size: object) -> None:

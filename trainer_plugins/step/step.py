@@ -8,6 +8,7 @@ from trainer_plugins import dtypes
 from trainer_plugins.compat import devices, grads, meshes, optimizers, scalers
 from trainer_plugins.compat.slots import Slot, StateTables
 from trainer_plugins.compat.tensors import Tensor, local
+from trainer_plugins.memory import host_memory
 from trainer_plugins.memory.link import Link
 from trainer_plugins.parallel.exchange import Edited
 from trainer_plugins.parallel.fingerprints import changed_on_some_ranks
@@ -24,15 +25,20 @@ from trainer_plugins.updates.lane import Lane
 class Step:
     """Carries out a blueprint. Building it moves whatever state the optimizer has into the lanes."""
 
-    def __init__(self, blueprint: Blueprint, link: Link, on_touch: Callable[[], None], *, trusts_state: bool) -> None:
+    def __init__(
+        self, blueprint: Blueprint, link: Link, on_touch: Callable[[], None], *, trusts_state: bool, consumes: bool
+    ) -> None:
         """
         Args:
             on_touch: Called before other code is shown a gradient.
             trusts_state: Whether loaded state is known to come with weights that fit the model.
+            consumes: Whether nothing else refers to the state in the tables, whose pages can then go as it is copied.
         """
         self.blueprint, self.link, self._trusts_state = blueprint, link, trusts_state
         self._tables = StateTables(blueprint.optimizer)
         self._tables.move(link.to_host, blueprint.keys)  # frees the device before anything is allocated on it
+        if consumes and link.remote:
+            devices.free_cache()
         self.assembly = assembly = Assembly(blueprint, link)
         self.lanes, self.exchange, self.residency = assembly.lanes, assembly.exchange, assembly.residency
         self.clipper = Clipper(blueprint, self.lanes, self.exchange, link)
@@ -43,7 +49,7 @@ class Step:
         copies = [self._gradient_copies(lane) for lane in self.lanes if lane.traits.level == 1]
         self._edited = [*assembly.edited_weights, *assembly.sharded_gradients, *copies, *shards.values()]
         self._load_job = self.exchange.job(self._check_all_load)
-        self.load_state()
+        self.load_state(consumes=consumes)
 
     def __call__(self, chosen: Collection[int] | None = None) -> None:
         """Updates the parameters whose `id` is `chosen`, or else all that have a gradient."""
@@ -73,9 +79,7 @@ class Step:
                 with devices.stage("update"):
                     update.apply(active, scale, ready)
                 lane.advance_powers(active)
-        if (
-            self.exchange.sharded or self.state.is_exposed
-        ):  # otherwise streamed weights are updated beside the next pass
+        if self.exchange.sharded or self.state.is_exposed:  # otherwise the update goes on beside the next pass
             self.link.worker.finish()
         with devices.stage("publish weights"):
             self.exchange.publish(present)
@@ -117,7 +121,7 @@ class Step:
         if self.exchange.sharded:
             self._load_job.before_change()
 
-    def load_state(self) -> None:
+    def load_state(self, *, consumes: bool = False) -> None:
         """Replaces the lanes' state by what the optimizer's tables hold, and leaves views of it in the tables."""
         self.link.worker.finish()
         self._resumed = self._tables.loaded and not self._trusts_state
@@ -130,14 +134,20 @@ class Step:
         for lane, param in self._in_order(everyone):
             if found := [slot for slot in lane.state.slots[param] if slot.key in saved]:
                 tensor = lane.settings.params[param]
-                self._create(lane, param, {s.key: _own(tensor, s, saved.pop(s.key)) for s in found})
+                values = {slot.key: _own(tensor, slot, saved.pop(slot.key)) for slot in found}
+                self._create(lane, param, dict(values))
+                for value in values.values() if consumes else ():
+                    host_memory.discard(value)
 
-    def give_up_state(self) -> None:
-        """Leaves the whole state in the optimizer's tables, as plain tensors."""
+    def give_up_state(self) -> bool:
+        """Leaves the whole state in the optimizer's tables, as plain tensors. True says that only they have it."""
+        self.link.worker.finish()
+        is_private = not self.state.is_exposed
         self.state.take_changes()
         self.state.show_all()
         self.state.forget()
         self.exchange.meet()
+        return is_private
 
     def _check_all_load(self, request: Request) -> None:
         if request.askers < self.exchange.count:

@@ -99,13 +99,12 @@ def _offload(blueprint: Blueprint) -> str:
         return (
             f"on the CPU there is nothing to move; {_size(blueprint.plan.lanes)} of {name} state gets {how} in place."
         )
-    freed = sum(lane.state_bytes for lane in offloaded)
-    gradients = "go to the host during the backward pass" if blueprint.placement.offloads_gradients else "stay too"
-    return (
-        f"{_size(offloaded)} of {name} state lives {on_disk or 'in host memory'} and gets {how}, which frees "
-        f"{freed:,} bytes on {devices.kind()}; weights and {_size(kept)} of state stay there, "
-        f"and gradients {gradients}."
-    )
+    if not any(lane.state_bytes for lane in offloaded) and any(lane.state_bytes for lane in kept):
+        moved = f"all {_size(kept)} of {name} state stays on {devices.kind()}"
+    else:
+        moved = f"{_size(offloaded)} of {name} state lives {on_disk or 'in host memory'} and gets {how}"
+        moved += f"; {_size(kept)} stays on {devices.kind()}" * any(lane.state_bytes for lane in kept)
+    return moved + "; gradients go to the host during the backward pass" * blueprint.placement.offloads_gradients + "."
 
 
 def _size(lanes: list[LanePlan]) -> str:

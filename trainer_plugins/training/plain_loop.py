@@ -1,5 +1,6 @@
-"""Starts data parallelism, for the callback and for a plain training loop."""
+"""Offload and data parallelism for a plain training loop. The callback starts its ranks here too."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,8 @@ from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.log import logger
 from trainer_plugins.parallel import agreement
 from trainer_plugins.parallel.data_parallel import Parallel, excluded_parameters, refuse_sparse
-from trainer_plugins.planning.placement import Offload, Placement, Sharding, check_level
+from trainer_plugins.planning.compact import EXACT
+from trainer_plugins.planning.placement import Offload, Placement, Sharding, check_level, expanded
 from trainer_plugins.training.run import Change, Run, configure, run_of, undoing_on_error
 
 _DEFAULTS = {"sharding_level": 0, "offload": False, "exclude_layer": None, "sharding_mesh_dim": "dp"}
@@ -46,6 +48,49 @@ def start_on_ranks(
         run = agreement.on_every_rank(ranks, attach)
     agreement.take_first_weights(ranks, axis, model)
     return run
+
+
+def offload(
+    model: Layer,
+    optimizer: AnyOptimizer,
+    update: str = "auto",
+    bucket_mb: float | None = None,
+    gradients: bool = False,
+    directory: str | os.PathLike[str] | None = None,
+    ratio: float = 1.0,
+    parameters: bool = False,
+    activations: bool = False,
+    state_bits: int = EXACT,
+) -> tuple[Layer, AnyOptimizer]:
+    """Offloads a plain training loop, with the options of `OffloadCallback`. Call it before the first backward pass.
+
+    Example:
+        model, optimizer = trainer_plugins.offload(model, optimizer, parameters=True, activations=True)
+
+    Returns:
+        The model and the optimizer that it was given.
+
+    Raises:
+        ValueError: An option has a bad value, or cannot work with this optimizer or model.
+        MemoryError: The host cannot hold what is offloaded.
+    """
+    wanted = Offload(
+        update=update,
+        bucket_mb=bucket_mb,
+        gradients=gradients or parameters,
+        directory=expanded(directory),
+        ratio=ratio,
+        parameters=parameters,
+        activations=activations,
+        state_bits=state_bits,
+    )
+    if wanted.gradients and isinstance(model, paddle.DataParallel) and collectives.world_size() > 1:
+        raise ValueError(
+            "DataParallel cannot reduce gradients that have left the device. Use sharded_data_parallel in its place."
+        )
+    with undoing_on_error(optimizer):
+        configure(optimizer, lambda placement: replace(placement, offload=wanted), model=model).prepare()
+    return model, optimizer
 
 
 def sharded_data_parallel(

@@ -28,7 +28,8 @@ def check_room(blueprint: Blueprint, *, final: bool) -> None:
                 logger.warning("--offload_dir %s is in RAM (tmpfs), so it saves none. Use a disk.", placement.directory)
     present = slots.StateTables(blueprint.optimizer).contents().values()
     held = sum(tensors.size(t) for t in present if isinstance(t, Tensor) and t.is_dense() and tensors.on_host(t))
-    held += hosting.hosted_bytes(blueprint.model) if blueprint.model and placement.offloads_parameters else 0
+    if blueprint.model and placement.offloads_parameters:
+        held += sum(one.size for one in hosting.all_hosted(blueprint.model) if not one.is_on_disk)
     needed, available = wanted // shares * local_ranks(), host.memory().available + held * local_ranks()
     if needed > available and placement.offloads_parameters:
         raise MemoryError(

@@ -22,7 +22,7 @@ from trainer_plugins.parallel import agreement
 from trainer_plugins.parallel.data_parallel import Parallel
 from trainer_plugins.passes.activations import Activations, offload_activations
 from trainer_plugins.patches import Patches
-from trainer_plugins.planning.placement import Placement
+from trainer_plugins.planning.placement import Offload, Placement
 from trainer_plugins.planning.specs import SPARSE
 from trainer_plugins.step import saved_state
 from trainer_plugins.step.blueprint import Blueprint
@@ -120,6 +120,14 @@ class Run:
                     "Offloading activations needs the model. Add the callback to a Trainer, or pass model=."
                 )
             self.activations = offload_activations(self.model, self.link, self.until_the_end) or self.activations
+
+    def relocate(self, offload: Offload) -> None:
+        """Moves to another placement, between two steps."""
+        self._place(replace(self.placement, offload=offload), self.parallel)
+        if self.activations:
+            self.activations.is_wanted = offload.activations
+        if self.phase is Phase.OUTDATED:
+            self._rebuild()
 
     def use_trainer(self, loop: Caller, *, trusts_state: bool) -> None:
         """With `trusts_state`, the trainer has checked that the weights of its checkpoint fit the model."""
@@ -236,14 +244,14 @@ class Run:
         else:
             blueprint = self._final_blueprint()
         self.release_model()
-        if self.step:
-            self.step.give_up_state()
+        is_own_state = self.step is not None and self.step.give_up_state()
+        had_step = self.step is not None
         self._forget_step()
+        if had_step and self.link.remote:
+            gc.collect()  # the old step's tensors sit in reference cycles
         self.link.limit = self.placement.bucket_bytes
-        self.step, self.phase = (
-            Step(blueprint, self.link, self._on_touch, trusts_state=self._trusts_state),
-            Phase.TRAINING,
-        )
+        self.step = Step(blueprint, self.link, self._on_touch, trusts_state=self._trusts_state, consumes=is_own_state)
+        self.phase = Phase.TRAINING
         for lane in self.step.lanes if self._idle else ():
             lane.gradients.include(np.array([param.name in self._idle for param in lane.settings.params]))
         self._idle = set()

@@ -25,7 +25,7 @@ class Settings:
     ) -> None:
         self.optimizer, self.groups, self.params = optimizer, groups, params
         self.group_of = np.array(group_of, np.int64)
-        self._attributes = list(map(vars, params))
+        self._attributes: list[dict[str, Any]] = list(map(vars, params))
         self._known: dict[str, tuple[list[Any], Any]] = {}
         self._fixed_filter: Callable[[str], bool] | None = None
         self._decays, self._calls = np.ones(len(params), bool), 0

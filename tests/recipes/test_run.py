@@ -1,0 +1,174 @@
+"""`run` gives unedited recipes our flags. The oracle is the same script with no `run`."""
+
+import json
+import os
+import runpy
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+import yaml
+
+from tests import emulated_device as emu
+from tests.support import SMALL, assert_close, llama
+from trainer_plugins.__main__ import main
+from trainer_plugins.recipes.command_line import split
+
+SCRIPTS = Path(__file__).parent / "scripts"
+ROOT = Path(__file__).parents[2]
+JOB = {"device": "npu", "max_steps": 3, "per_device_train_batch_size": 2, "adam_epsilon": 1e-4, "report_to": "none"}
+JOB |= {"save_strategy": "no", "disable_tqdm": True, "learning_rate": 1e-3}
+STREAMED = ["--offload_parameters", "--offload_activations", "--optimizer_bucket_mb=0.25"]
+
+
+@pytest.fixture(scope="module")
+def pretrained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    paddle.set_device("cpu")
+    llama(SMALL | {"num_hidden_layers": 3}).save_pretrained(str(folder))
+    return str(folder)
+
+
+@pytest.fixture
+def recipe(npu, tmp_path, monkeypatch):
+    """Runs a script in this process, through `run` unless `words` is None, and returns its output folder."""
+
+    def recipe(script, words, suffix=".json", **settings):
+        folder = tmp_path / str(len(list(tmp_path.iterdir())))
+        file = folder.with_suffix(suffix)
+        file.write_text(
+            (json.dumps if suffix == ".json" else yaml.dump)({**JOB, "output_dir": str(folder), **settings})
+        )
+        monkeypatch.setattr(sys, "argv", [str(SCRIPTS / script), str(file)])
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        paddle.utils.unique_name.switch()
+        emu.reset_peak()
+        before = emu.live_bytes()
+        if words is None:
+            runpy.run_path(sys.argv[0], run_name="__main__")
+        else:
+            assert main(["run", *sys.argv, *words]) == 0
+        recipe.peak = emu.peak_bytes() - before
+        return folder
+
+    return recipe
+
+
+def saved(folder):
+    (file,) = folder.glob("*.pdparams")
+    return {key: value for key, value in paddle.load(str(file), return_numpy=True).items() if np.ndim(value)}
+
+
+def test_with_no_flag_the_result_is_bit_for_bit_the_same(recipe, pretrained):
+    plain, ours = (recipe("finetune.py", words, model_name_or_path=pretrained) for words in (None, []))
+    assert_close(saved(ours), saved(plain), 0)
+    assert b"trainer_plugins" not in (ours / "training_args.bin").read_bytes()
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["SFT", "LoRA"])
+def test_fine_tuning_loads_on_the_host(recipe, pretrained, lora):
+    job = {"model_name_or_path": pretrained, "lora": lora}
+    plain = recipe("finetune.py", None, **job)
+    ours = recipe("finetune.py", STREAMED, **job)
+    assert recipe.peak < Path(pretrained, "model_state.pdparams").stat().st_size / 2
+    auto = recipe("finetune.py", [], offload_auto=True, **job)
+    for folder in (ours, auto):
+        assert_close(saved(folder), saved(plain))
+        losses = [json.loads((one / "eval_results.json").read_text())["eval_loss"] for one in (folder, plain)]
+        assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
+def test_generation_with_flags_from_yaml(recipe, caplog):
+    plain = recipe("summarize.py", None, ".yaml", predict_with_generate=True)
+    ours = recipe("summarize.py", [], ".yaml", predict_with_generate=True, offload_parameters=True)
+    assert "of weights stream from host memory" in caplog.text
+    assert_close(saved(ours), saved(plain))
+    assert np.array_equal(np.load(ours / "generated.npy"), np.load(plain / "generated.npy"))
+
+
+DPO = """
+import runpy, sys
+from trainer_plugins.__main__ import main
+script, job, folder = sys.argv[1:]
+import paddle
+sys.argv = [script, job, "--output_dir", folder + "/plain"]
+runpy.run_path(script)
+for name, flag in (("streamed", "--offload_parameters"), ("auto", "--offload_auto")):
+    paddle.utils.unique_name.switch()
+    from tests import emulated_device as emu
+    emu.reset_peak()
+    before = emu.live_bytes()
+    assert main(["run", script, job, "--output_dir", f"{folder}/{name}", flag]) == 0
+    print(name, emu.peak_bytes() - before)
+"""
+
+
+def test_dpo_streams_its_reference_model_too(pretrained, tmp_path):
+    """In a process of its own, since fleet cannot be stopped."""
+    (tmp_path / "job.json").write_text(json.dumps({**JOB, "model_name_or_path": pretrained}))
+    (ended,) = emu.run_ranks(1, ["-c", DPO, SCRIPTS / "dpo.py", tmp_path / "job.json", tmp_path], 240)
+    assert ended.returncode == 0, ended.stderr[-3000:]
+    for name in ("streamed", "auto"):
+        assert_close(saved(tmp_path / name), saved(tmp_path / "plain"))
+    peak = int(ended.stdout.partition("streamed ")[2].split()[0])
+    assert peak < Path(pretrained, "model_state.pdparams").stat().st_size
+
+
+def test_under_paddles_launcher(tmp_path):
+    launcher = [sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--nproc_per_node", "2"]
+    script = [ROOT / "examples/stock_script.py", "--output_dir", "out", "--device", "cpu", "--max_steps", "2"]
+    ours = [sys.executable, "-m", "trainer_plugins", "run", *script, "--auto_dp", "--auto_dp_sharding_level", "3"]
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUSTOM_DEVICE_ROOT": "", "PYTHONPATH": str(ROOT)}
+    ended = subprocess.run(
+        ["timeout", "200", *launcher, *ours], cwd=tmp_path, env=variables, capture_output=True, text=True
+    )
+    assert ended.returncode == 0, ended.stdout[-3000:]
+    assert "gradients are averaged over 2 ranks" in (tmp_path / "log/workerlog.1").read_text()
+    assert saved(tmp_path / "out")
+
+
+def command(folder, source, *words):
+    (folder / "script.py").write_text(source)
+    argv = [Path(sys.executable).with_name("trainer-plugins"), "run", *words]
+    return subprocess.run(argv, cwd=folder, capture_output=True, text=True, timeout=60)
+
+
+@pytest.mark.parametrize(
+    ("source", "status"),
+    [("pass", 0), ("raise SystemExit(7)", 7), ("1 / 0", 1), ("import os; os.kill(os.getpid(), 15)", -signal.SIGTERM)],
+)
+def test_the_exit_status_is_the_scripts(tmp_path, source, status):
+    assert command(tmp_path, source, "script.py").returncode == status
+
+
+@pytest.mark.parametrize("how", [["script.py"], ["-m", "script"]])
+def test_the_script_sees_what_python_would_show_it(tmp_path, how):
+    (tmp_path / "neighbour.py").touch()
+    source = "import sys, neighbour; print(__name__, sys.argv[1:], 'paddle' in sys.modules)"
+    ended = command(tmp_path, source, *how, "a.json", "--help", "--offload_ratio", "0.5", "-m", "x y")
+    assert ended.stdout == "__main__ ['a.json', '--help', '-m', 'x y'] False\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["script.py", "--offload_auto"], "made no Trainer in this process, so --offload_auto did nothing"),
+        (["missing.py"], "no file or command 'missing.py'"),
+        (["-m", "missing"], "no module 'missing'"),
+        (["script.py", "--offload_ratio", "half"], "--offload_ratio takes a number, not 'half'"),
+        (["script.py", "--offload_dir"], "--offload_dir needs a value"),
+    ],
+)
+def test_bad_input(tmp_path, words, cause):
+    ended = command(tmp_path, "pass", *words)
+    assert (ended.returncode, cause in ended.stderr) == (2, True), ended.stderr
+
+
+def test_our_flags_are_read_as_the_trainers_parser_reads_them():
+    words = "--offload_auto job.json --auto_dp False --auto_dp_exclude_layer a b --lr 1 --offload_state_bits=8"
+    flags = {"offload_auto": True, "auto_dp": False, "auto_dp_exclude_layer": ["a", "b"], "offload_state_bits": 8}
+    assert split(words.split())[::2] == (flags, ["job.json", "--lr", "1"])

@@ -1,0 +1,70 @@
+"""Where `--offload_auto` may put things, and where it starts."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from paddle.nn import Layer
+
+from trainer_plugins.compat import collectives, devices, layers, optimizers, tensors, versions
+from trainer_plugins.compat.optimizers import AnyOptimizer
+from trainer_plugins.planning import fitting
+from trainer_plugins.planning.compact import EXACT
+from trainer_plugins.planning.fitting import Choices
+from trainer_plugins.planning.placement import Offload
+from trainer_plugins.sizes import parse_size
+from trainer_plugins.training.run import Run
+
+_RATIOS_FOR_A_SMALL_HOST = (0.9, 0.75, 0.5, 0.25, 0.0)
+
+
+def budget_of(size: str | int | None) -> int | None:
+    try:
+        return None if size is None else parse_size(size)
+    except ValueError as error:
+        raise ValueError(f"--offload_device_memory (device_memory): {error}") from None
+
+
+def agreed_budget(wanted: int | None) -> int:
+    budget = min(wanted or devices.capacity(), fitting.default_budget(devices.capacity()))
+    return min(collectives.of_all_ranks(budget))
+
+
+def can_stream(*, has_own_ranks: bool) -> bool:
+    return not versions.is_paddle_2() and (has_own_ranks or collectives.world_size() == 1)
+
+
+def choices(
+    given: Offload, model: Layer, optimizer: AnyOptimizer, budget: int, *, keeps_state: bool, has_own_ranks: bool
+) -> Choices:
+    """What the user has asked for stays. With `keeps_state` that includes the whole state."""
+    weight_bytes = sum(map(tensors.size, model.parameters()))
+    given = replace(given, bucket_mb=given.bucket_mb or fitting.bucket_mb(budget, weight_bytes))
+    is_look_ahead = any(map(optimizers.is_look_ahead, optimizers.chain(optimizer)))
+    most = replace(
+        given,
+        gradients=given.gradients or has_own_ranks or collectives.world_size() == 1,
+        parameters=given.parameters or (can_stream(has_own_ranks=has_own_ranks) and not is_look_ahead),
+        activations=given.activations or not (versions.is_paddle_2() or layers.is_compiled(model)),
+    )
+    # Rounded state must not depend on the card: the result would.
+    is_fixed = keeps_state or given.parameters or given.state_bits != EXACT or given.ratio != 1
+    return Choices(most, given, given.ratio if is_fixed else None)
+
+
+def start(allowed: Choices, attach: Callable[[Offload], Run | None]) -> Run | None:
+    """Attaches the placement that leaves the most room on the device, of those that the host can hold."""
+    in_ram = replace(allowed.most, directory=None)
+    smaller = [replace(in_ram, ratio=ratio) for ratio in _RATIOS_FOR_A_SMALL_HOST if allowed.fixed_ratio is None]
+    errors: list[MemoryError] = []
+    for offload in dict.fromkeys([in_ram, allowed.most, *smaller]):
+        try:
+            run, error = attach(offload), None
+        except MemoryError as caught:
+            run, error = None, caught
+        reasons = collectives.of_all_ranks(error)
+        if not any(reasons):
+            return run
+        errors += filter(None, reasons)
+        if "host memory" not in str(errors[-1]):
+            break
+    raise errors[0]

@@ -1,0 +1,121 @@
+"""The memory and the time that one mode takes for a job."""
+
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import NamedTuple
+
+from trainer_plugins import dtypes
+from trainer_plugins.commands.modes import Mode
+from trainer_plugins.commands.shapes import Shape
+from trainer_plugins.planning import footprint
+from trainer_plugins.planning.activations import Activations, activations
+from trainer_plugins.planning.depths import ahead
+from trainer_plugins.planning.durations import Speeds, Work, step_seconds
+from trainer_plugins.planning.placement import Offload, Placement
+from trainer_plugins.planning.planner import Plan, plan
+from trainer_plugins.planning.specs import ParamSpec
+
+ASSUMED_LENGTH = 2048  # for the time, where none is given
+_WEIGHT_FILE_BYTES = 5 * 10**9  # `from_pretrained` holds one in RAM
+
+
+class Estimate(NamedTuple):
+    """For one rank."""
+
+    device: int
+    host: int  # in training
+    host_peak: int  # while loading, saving and resuming too
+    disk: int
+    seconds: float
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Job:
+    shape: Shape
+    dtype: str
+    ranks: int
+    accumulation: int
+    bucket_mb: float
+    directory: str
+    state_bits: int
+    lora_rank: int | None
+    has_reference: bool
+    batch_size: int
+    sequence_length: int | None
+    flash: bool
+    speeds: Speeds
+
+    @cached_property
+    def specs(self) -> list[ParamSpec]:
+        return self.shape.specs(self.dtype, self.lora_rank)
+
+    def offload(self, mode: Mode) -> Offload:
+        return mode.offload(self.directory, self.state_bits)
+
+    def activations(self, mode: Mode) -> Activations:
+        if not (self.sequence_length and self.shape.architecture):
+            return Activations(0, 0, 0)
+        sizes = self.batch_size, self.sequence_length, dtypes.itemsize(self.dtype)
+        options = {"flash": self.flash, "recompute": mode.recompute, "offloaded": mode.activations}
+        return activations(self.shape.architecture, *sizes, **options)
+
+    def estimate(self, mode: Mode) -> Estimate:
+        offload = replace(self.offload(mode), activations=False)
+        placement = mode.placement(
+            offload, ranks=self.ranks, bucket_mb=self.bucket_mb, accumulates=self.accumulation > 1
+        )
+        planned, (device, host, disk), lasting = _planned(self, placement)
+        saved = self.activations(mode)
+        weight_bytes = self.shape.parameters * dtypes.itemsize(self.dtype)
+        models = 1 + self.has_reference
+        beside = self.shape.buffer_bytes * models + weight_bytes * self.has_reference
+        if mode.parameters:  # buffers come up with their layer
+            layers = self.shape.architecture.layers if self.shape.architecture else 1
+            on_device, on_host = self.shape.buffer_bytes // layers, beside
+        else:
+            on_device, on_host = beside, 0
+        host += on_host + saved.host
+        loading = min(weight_bytes, _WEIGHT_FILE_BYTES) + weight_bytes * models * mode.parameters
+        flops = self.shape.token_flops * self.batch_size * (self.sequence_length or ASSUMED_LENGTH)
+        work = Work(
+            forward_flops=flops,
+            micro_batches=self.accumulation,
+            recompute=mode.recompute,
+            activation_bytes=saved.host,
+            reference_flops=flops * self.has_reference,
+            reference_bytes=weight_bytes * (self.has_reference and mode.parameters),
+        )
+        return Estimate(
+            device=max(device, lasting + self._in_passes(mode, saved)) + on_device,
+            host=host,
+            host_peak=max(loading, host + self._saving_bytes(mode, planned)),
+            disk=disk,
+            seconds=step_seconds(planned, work, self.speeds),
+        )
+
+    def _in_passes(self, mode: Mode, saved: Activations) -> int:
+        """The activations at their peak, with the weights and gradients that pass through the device just then."""
+        if not (saved.device and (model := self.shape.architecture)):
+            return 0
+        element, is_trained = dtypes.itemsize(self.dtype), not self.lora_rank
+        matrices = [weight.size * element for weight in self.shape.weights if weight.takes_adapter]
+        matrix, head = max(matrices), model.logits * model.hidden * element
+        is_fetched = mode.parameters or mode.level == 3
+        in_loss = head * is_trained + (head + ahead(matrices)) * is_fetched
+        in_layer = matrix * is_trained * (1 + (mode.gradients or is_fetched))
+        if is_fetched:  # a layer that is recomputed has all its weights at once, beside those of the one before
+            in_layer += ahead(matrices) + (2 * sum(matrices) // model.layers if mode.recompute else matrix)
+        return max(saved.in_loss + in_loss, saved.in_layer + in_layer)
+
+    def _saving_bytes(self, mode: Mode, planned: Plan) -> int:
+        """The stock trainer copies the whole state to RAM and pickles it. With a flag, a tensor at a time passes."""
+        if mode.ratio or mode.flatten or mode.level is not None:
+            return max(spec.size for spec in self.specs if spec.gradient) * 4
+        return 2 * sum(lane.state_bytes for lane in planned.lanes)
+
+
+@cache
+def _planned(job: Job, placement: Placement) -> tuple[Plan, footprint.Footprint, int]:
+    """The ways to keep the activations share one plan."""
+    planned = plan(job.specs, placement)
+    return planned, footprint.peak(planned), footprint.stored(planned).device

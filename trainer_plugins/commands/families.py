@@ -1,0 +1,136 @@
+"""The shapes of the model types that the trainers ship, worked out from a configuration."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from trainer_plugins.commands import CommandError
+from trainer_plugins.commands.shapes import Shape, Weight, linear, vectors
+from trainer_plugins.planning.activations import Architecture
+
+Config = Mapping[str, Any]
+_WITH_TABLES = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "deepseek_v2", "deepseek_v3")
+_EXPERTS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
+
+
+def is_quantized(config: Config) -> bool:
+    """PaddleNLP writes this section into every configuration, with no method in it."""
+    settings = config.get("quantization_config")
+    return isinstance(settings, dict) and bool(settings.get("quant_method") or settings.get("weight_quantize_algo"))
+
+
+def _decoder(config: Config) -> Shape:
+    family, hidden = config["model_type"], _number(config, "hidden_size")
+    heads, layers = _number(config, "num_attention_heads"), _number(config, "num_hidden_layers")
+    head = _number(config, "head_dim", default=hidden // heads)
+    key = _number(config, "num_key_value_heads", default=heads) * head
+    if config.get("kv_lora_rank"):
+        attention, head = _latent_attention(config, hidden, heads), _number(config, "qk_rope_head_dim")
+    else:
+        attention = _attention(config, hidden, heads, head, key)
+    blocks = [
+        _experts(config, hidden) if _has_experts(config, index) else _feed_forward(config, hidden)
+        for index in range(layers)
+    ]
+    vocabulary, tied = _number(config, "vocab_size"), bool(config.get("tie_word_embeddings"))
+    weights = [Weight((vocabulary, hidden), use=tied)]
+    weights += [weight for block in blocks for weight in (*attention, *block, *vectors(hidden, hidden))]
+    weights += [*vectors(hidden), *[Weight((hidden, vocabulary), use=1)] * (not tied)]
+    inner = round(sum(weight.size * weight.use for block in blocks for weight in block) / (3 * hidden * layers))
+    query = attention[-1].shape[0] if config.get("kv_lora_rank") else heads * head
+    # PaddleNLP gives each layer its own fp32 tables of sines and cosines, for every position.
+    tables = layers * 2 * 4 * head * _number(config, "max_position_embeddings", default=2048)
+    return Shape(
+        family,
+        weights,
+        Architecture(
+            layers=layers, hidden=hidden, heads=heads, query=query, inner=inner, logits=vocabulary, is_decoder=True
+        ),
+        tied=tied,
+        buffer_bytes=tables * (family in _WITH_TABLES),
+        uncounted=["the layers that predict further tokens"] * bool(config.get("num_nextn_predict_layers")),
+    )
+
+
+def _attention(config: Config, hidden: int, heads: int, head: int, key: int) -> list[Weight]:
+    family = config["model_type"]
+    has_bias = bool(config.get("attention_bias") or config.get("use_bias"))
+    query_bias = has_bias or family in ("qwen2", "qwen2_moe")
+    found = [weight for size in (heads * head, key, key) for weight in linear(hidden, size, bias=query_bias)]
+    found += linear(heads * head, hidden, bias=has_bias and not family.startswith("glm"))
+    found += vectors(head, head) * (family.startswith("qwen3") or bool(config.get("use_qk_norm")))
+    return found + vectors(heads) * (family == "gpt_oss")
+
+
+def _latent_attention(config: Config, hidden: int, heads: int) -> list[Weight]:
+    plain, rotary, value = (_number(config, name) for name in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
+    query, key_rank = heads * (plain + rotary), _number(config, "kv_lora_rank")
+    if rank := config.get("q_lora_rank"):
+        found = [*linear(hidden, rank), *vectors(rank), *linear(rank, query)]
+    else:
+        found = linear(hidden, query)
+    found += [*linear(hidden, key_rank + rotary), *vectors(key_rank), *linear(key_rank, heads * (plain + value))]
+    return found + linear(heads * value, hidden)
+
+
+def _feed_forward(config: Config, hidden: int, inner: int | None = None, use: float = 1) -> list[Weight]:
+    inner = inner or _number(config, "intermediate_size")
+    bias = bool(config.get("mlp_bias") or config.get("use_bias")) or config["model_type"] == "gpt_oss"
+    return linear(hidden, inner, bias=bias, use=use) * 2 + linear(inner, hidden, bias=bias, use=use)
+
+
+def _has_experts(config: Config, index: int) -> bool:
+    first = config.get("first_k_dense_replace") or config.get("moe_layer_start_index") or 0
+    every = config.get("decoder_sparse_step") or config.get("moe_layer_interval") or 1
+    is_dense = index < first or (index + 1) % every or index in (config.get("mlp_only_layers") or ())
+    return config["model_type"] in _MIXTURES and not is_dense
+
+
+def _experts(config: Config, hidden: int) -> list[Weight]:
+    count, inner = _number(config, *_EXPERTS), _number(config, "moe_intermediate_size", "intermediate_size")
+    use = _number(config, "num_experts_per_tok", "moe_k") / count
+    found = [Weight((hidden, count), use=1), *_feed_forward(config, hidden, inner, use) * count]
+    found += vectors(count) * (config.get("topk_method") == "noaux_tc")
+    if shared := config.get("shared_expert_intermediate_size"):
+        return [*found, *_feed_forward(config, hidden, shared), Weight((hidden, 1), use=1)]
+    shared = config.get("n_shared_experts") or config.get("moe_num_shared_experts")
+    return found + (_feed_forward(config, hidden, shared * inner) if shared else [])
+
+
+def _encoder(config: Config) -> Shape:
+    """With the head for sequence classification."""
+    hidden, inner = _number(config, "hidden_size", "dim"), _number(config, "intermediate_size", "hidden_dim")
+    tables = [_number(config, "vocab_size"), _number(config, "max_position_embeddings")]
+    if config.get("type_vocab_size"):
+        tables.append(_number(config, "type_vocab_size"))
+    if config.get("use_task_id"):
+        tables.append(_number(config, "task_type_vocab_size"))
+    norm, layers = vectors(hidden, hidden), _number(config, "num_hidden_layers", "n_layers")
+    layer = [*linear(hidden, hidden, bias=True) * 4, *norm]
+    layer += [*linear(hidden, inner, bias=True), *linear(inner, hidden, bias=True), *norm]
+    names = config.get("id2label")
+    labels = _number(config, "num_labels", default=len(names) if names and isinstance(names, dict) else 2)
+    weights = [Weight((rows, hidden)) for rows in tables] + norm + layer * layers
+    weights += [Weight((hidden, hidden)), *vectors(hidden), Weight((hidden, labels)), *vectors(labels)]
+    heads = _number(config, "num_attention_heads", "n_heads", default=max(1, hidden // 64))
+    architecture = Architecture(
+        layers=layers, hidden=hidden, heads=heads, query=hidden, inner=inner, logits=0, is_decoder=False
+    )
+    return Shape(config["model_type"], weights, architecture)
+
+
+def _number(config: Config, *names: str, default: int | None = None) -> int:
+    value = next((config[name] for name in names if config.get(name) is not None), default)
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        found = "missing" if value is None else repr(value)
+        raise CommandError(f"{names[0]} is {found} in the model's config.json. It has to be a positive whole number.")
+    return value
+
+
+_MIXTURES = (
+    *("mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v2", "deepseek_v3"),
+    *("ernie4_5_moe", "glm4_moe", "gpt_oss", "kimi_k2", "minimax_m2"),
+)
+FAMILIES: dict[str, Callable[[Config], Shape]] = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "ernie4_5", *_MIXTURES), _decoder),
+    **dict.fromkeys(("bert", "distilbert", "ernie", "roberta", "xlm-roberta"), _encoder),
+}

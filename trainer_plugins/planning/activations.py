@@ -1,0 +1,47 @@
+"""The bytes of a transformer's activations, as PaddleNLP's layers save them with no fused operators."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    layers: int
+    hidden: int
+    heads: int
+    query: int  # the width of all heads together
+    inner: int  # of the feed-forward part, or of all the experts that one token meets
+    logits: int  # for each token
+    is_decoder: bool
+
+
+class Activations(NamedTuple):
+    in_loss: int  # on the device, while the loss is computed
+    in_layer: int  # and while the last layer runs
+    host: int
+
+    @property
+    def device(self) -> int:
+        return max(self.in_loss, self.in_layer)
+
+
+def activations(
+    model: Architecture, rows: int, length: int, element: int, *, flash: bool, recompute: bool, offloaded: bool
+) -> Activations:
+    """`element` is the bytes of a value. Without `flash`, attention keeps a score for each pair of tokens.
+
+    The factors count tensors, and were read off the emulated device by varying one size at a time.
+    """
+    is_half, hidden, inner = element < 4, model.hidden, element * model.inner
+    scores = 0 if flash else model.heads * length
+    if model.is_decoder:  # norms and the softmax work in fp32
+        layer = 8 * hidden + element * (5 * hidden + 3 * model.query) + 3 * inner + scores * (4 + 2 * is_half)
+        temporaries = max(12 * scores - inner, 2 * inner)
+    else:  # with the masks of dropout
+        layer = 2 * hidden + 8 * element * hidden + 2 * inner + scores * (2 * element + 1)
+        temporaries = 2 * inner
+    kept = model.layers * (element * hidden if recompute else layer)
+    in_loss = model.logits * (8 + 2 * is_half + 4 * offloaded) + 8 * hidden
+    in_layer = temporaries + (layer if recompute else layer // 2 if offloaded else 0)
+    tokens, staying = rows * length, kept * (not offloaded)
+    return Activations(tokens * (staying + in_loss), tokens * (staying + in_layer), tokens * kept * offloaded)
