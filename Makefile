@@ -11,7 +11,7 @@ NEEDS_both := paddlepaddle==3.3.1 --extra paddlenlp
 NEEDS_paddle2 := paddlepaddle==2.6.2 --extra paddlenlp2
 
 EXAMPLE := examples/finetune_causal_lm.py
-CAP := 1.25GiB
+CAP := 256MiB
 CAPPED := $(BIN)/python -m tests.emulated_device --cap $(CAP) $(EXAMPLE) --device npu --bf16 --fp16_opt_level O2 \
 	--sequence_length 32 --held_out_sequences 4 --max_steps 4 --logging_steps 1
 STOCK_LOG := build/example-capped-stock.log
@@ -29,14 +29,14 @@ example-lora: $(ENV)
 example-classify: $(ENV)
 	$(BIN)/python examples/classify_text.py --offload_optimizer $(ARGS)
 
-# The script of `make example` on an emulated accelerator that is too small for the stock optimizer.
+# The script of `make example` on an emulated accelerator that is too small even for the weights.
 example-capped: $(ENV)
 	@mkdir -p build
-	@echo "== Without --offload_optimizer, $(CAP) must be too little. The output is in $(STOCK_LOG)."
+	@echo "== Without a flag, $(CAP) must be too little. The output is in $(STOCK_LOG)."
 	! $(CAPPED) $(ARGS) > $(STOCK_LOG) 2>&1
 	@grep '^MemoryError' $(STOCK_LOG) || { tail -n 30 $(STOCK_LOG); echo "That is no MemoryError."; exit 1; }
-	@echo "== With --offload_optimizer, it must train."
-	$(CAPPED) --offload_optimizer $(ARGS)
+	@echo "== With --offload_parameters and --offload_activations, it must train."
+	$(CAPPED) --offload_parameters --offload_activations $(ARGS)
 
 # A one-card script on two ranks of this machine. The launcher shows rank 0's output, and keeps a log for each rank.
 example-ranks: $(ENV)

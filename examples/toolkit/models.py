@@ -2,12 +2,14 @@
 
 import shutil
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from paddlenlp.trainer import TrainingArguments
 from paddlenlp.transformers import PretrainedModel
+
+from trainer_plugins import TrainingArguments, on_host
 
 TOKENIZER_FILES = [
     "tokenizer.json",
@@ -33,12 +35,13 @@ def load(model_class: Any, folder: Path, args: TrainingArguments, **config: Any)
     dtype = "float32"
     if (args.bf16 or args.fp16) and args.fp16_opt_level == "O2" and args.device != "cpu":
         dtype = "bfloat16" if args.bf16 else "float16"
-    if any(folder.glob("model_state*.pdparams")):
-        return model_class.from_pretrained(str(folder), dtype=dtype, **config)
-    # The conversion writes into the model's folder, so it gets a copy and the Hugging Face cache stays as it is.
-    with tempfile.TemporaryDirectory() as copy:
-        shutil.copytree(folder, copy, dirs_exist_ok=True)
-        return model_class.from_pretrained(copy, convert_from_torch=True, dtype=dtype, **config)
+    with on_host() if args.offload_parameters or args.offload_auto or args.offload_device_memory else nullcontext():
+        if any(folder.glob("model_state*.pdparams")):
+            return model_class.from_pretrained(str(folder), dtype=dtype, **config)
+        # The conversion writes into the model's folder, so it gets a copy and the Hugging Face cache stays as it is.
+        with tempfile.TemporaryDirectory() as copy:
+            shutil.copytree(folder, copy, dirs_exist_ok=True)
+            return model_class.from_pretrained(copy, convert_from_torch=True, dtype=dtype, **config)
 
 
 def save(model: PretrainedModel, source: Path, args: TrainingArguments) -> Path:

@@ -58,8 +58,8 @@ def test_the_deep_llama_trains_as_stock(stock, tmp_path, cap):
     with emu.capped(room(cap)):
         trainer = growing(tmp_path, "float32", offload_auto=True, callbacks=[placements(seen)])
         assert_close(weights(trainer.model), stock)
-    assert seen[0].ratio == 1
-    assert seen[-1].ratio < 1 or cap == 48
+    assert (seen[0].ratio, seen[0].parameters, seen[0].activations) == (1, True, True)
+    assert seen[-1] != seen[0] or cap == 48
 
 
 def test_a_job_that_fits_moves_nothing_from_step_2(tmp_path, caplog):
@@ -86,7 +86,7 @@ def test_a_longer_batch_in_the_middle_of_a_step_and_a_budget(tmp_path):
         tmp_path, "float32", SHALLOW, offload_device_memory=budget, callbacks=[placements(seen), probe], **job
     )
     assert_close(outcome(trainer), expected)
-    assert [offload.ratio == 1 for offload in seen] == [True, False, True, False]
+    assert [offload == seen[0] for offload in seen] == [True, False, True, False]
     assert max(reserved) <= budget
 
 

@@ -34,7 +34,8 @@ def test_norms_of_rows_on_several_threads(dtype):
 
 
 def test_ranks_of_a_machine_share_its_cores(monkeypatch):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(12))
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(12)))
+    monkeypatch.setattr("joblib.cpu_count", lambda: 12)
     assert threads.thread_count() == 12
     monkeypatch.setenv("PADDLE_LOCAL_SIZE", "4")
     assert threads.thread_count() == 3

@@ -20,6 +20,7 @@ BIN = Path(sys.executable).parent
 JOB = {
     "model_name_or_path": "../model",
     "stage": "SFT",
+    "fine_tuning": "full",
     "continue_training": False,
     "_attn_implementation": "eager",
     "use_attn_mask_startend_row_indices": False,
@@ -39,7 +40,6 @@ JOB = {
     "compute_type": "float32",
     "fp16_opt_level": "O1",
     "amp_master_grad": False,
-    "fuse_rms_norm": False,
     "save_strategy": "no",
     "save_checkpoint_format": "unified_checkpoint",
     "load_checkpoint_format": "unified_checkpoint",
@@ -66,6 +66,7 @@ def folder(tmp_path_factory):
             "model_type": "llama",
             "architectures": ["LlamaForCausalLM"],
             "num_attention_heads": 4,
+            "fuse_rms_norm": False,
             **sizes,
         },
     }

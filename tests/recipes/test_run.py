@@ -12,6 +12,7 @@ import numpy as np
 import paddle
 import pytest
 import yaml
+from paddle.distributed import fleet
 
 from tests import emulated_device as emu
 from tests.support import SMALL, assert_close, llama
@@ -90,37 +91,20 @@ def test_generation_with_flags_from_yaml(recipe, caplog):
     assert np.array_equal(np.load(ours / "generated.npy"), np.load(plain / "generated.npy"))
 
 
-DPO = """
-import runpy, sys
-from trainer_plugins.__main__ import main
-script, job, folder = sys.argv[1:]
-import paddle
-sys.argv = [script, job, "--output_dir", folder + "/plain"]
-runpy.run_path(script)
-for name, flag in (("streamed", "--offload_parameters"), ("auto", "--offload_auto")):
-    paddle.utils.unique_name.switch()
-    from tests import emulated_device as emu
-    emu.reset_peak()
-    before = emu.live_bytes()
-    assert main(["run", script, job, "--output_dir", f"{folder}/{name}", flag]) == 0
-    print(name, emu.peak_bytes() - before)
-"""
-
-
-def test_dpo_streams_its_reference_model_too(pretrained, tmp_path):
-    """In a process of its own, since fleet cannot be stopped."""
-    (tmp_path / "job.json").write_text(json.dumps({**JOB, "model_name_or_path": pretrained}))
-    (ended,) = emu.run_ranks(1, ["-c", DPO, SCRIPTS / "dpo.py", tmp_path / "job.json", tmp_path], 240)
-    assert ended.returncode == 0, ended.stderr[-3000:]
-    for name in ("streamed", "auto"):
-        assert_close(saved(tmp_path / name), saved(tmp_path / "plain"))
-    peak = int(ended.stdout.partition("streamed ")[2].split()[0])
-    assert peak < Path(pretrained, "model_state.pdparams").stat().st_size
+def test_dpo_streams_its_reference_model_too(recipe, pretrained, monkeypatch):
+    monkeypatch.setattr(fleet, "distributed_model", fleet.distributed_model)  # the script replaces it
+    plain, auto, streamed = (
+        recipe("dpo.py", words, model_name_or_path=pretrained) for words in (None, ["--offload_auto"], STREAMED)
+    )
+    assert recipe.peak < Path(pretrained, "model_state.pdparams").stat().st_size / 2
+    for folder in (auto, streamed):
+        assert_close(saved(folder), saved(plain))
 
 
 def test_under_paddles_launcher(tmp_path):
     launcher = [sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--nproc_per_node", "2"]
     script = [ROOT / "examples/stock_script.py", "--output_dir", "out", "--device", "cpu", "--max_steps", "2"]
+    script += ["--report_to", "none"]
     ours = [sys.executable, "-m", "trainer_plugins", "run", *script, "--auto_dp", "--auto_dp_sharding_level", "3"]
     variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUSTOM_DEVICE_ROOT": "", "PYTHONPATH": str(ROOT)}
     ended = subprocess.run(

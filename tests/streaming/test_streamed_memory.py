@@ -1,6 +1,8 @@
 """Device and host bytes with streamed weights, from before the model is built until after it is saved."""
 
+import gc
 import tracemalloc
+import weakref
 from functools import partial
 
 import numpy as np
@@ -11,6 +13,7 @@ from paddlenlp.peft import LoRAConfig, LoRAModel
 from tests import emulated_device as emu
 from tests.support import DEEP, SMALL, Calls, Tokens, llama, make_trainer, parameter_count, train
 from trainer_plugins import host, on_host
+from trainer_plugins.passes.stash import Saved
 
 pytestmark = pytest.mark.usefixtures("npu")
 MIB = 2**20
@@ -130,3 +133,21 @@ def test_too_little_host_memory(tmp_path, monkeypatch):
         trainer.train()
     with pytest.raises(MemoryError, match=r"needs 256\.00 KiB of host memory, and 128\.00 KiB"):
         built(SMALL)
+
+
+@pytest.mark.parametrize("flag", ["offload_parameters", "offload_activations", "offload_auto"])
+def test_neither_a_step_nor_a_run_leaves_anything_behind(tmp_path, flag):
+    def count_saves(**_):
+        saves.append(sum(isinstance(found, Saved) for found in gc.get_objects()))
+
+    saves = []
+    gc.collect()
+    before = emu.live_bytes()
+    job = {"max_steps": 3, "optimizer_bucket_mb": 1, "callbacks": [Calls(on_step_end=count_saves)], flag: True}
+    trainer = train(tmp_path, model=partial(llama, SMALL | {"num_hidden_layers": 2}), **job)
+    weight = weakref.ref(trainer.model.lm_head)
+    del trainer
+    gc.collect()
+    assert saves[-1] <= saves[0]
+    assert weight() is None
+    assert emu.live_bytes() - before < 4096

@@ -18,7 +18,8 @@ class Case:
 
     def flags_on(self, ranks: int) -> dict[str, Any]:
         # The trainer's own data parallelism cannot reduce gradients that have left the device.
-        return {"auto_dp": True, **self.flags} if ranks > 1 and "offload_gradients" in self.flags else self.flags
+        takes_gradients = self.flags.keys() & {"offload_gradients", "offload_parameters", "offload_auto"}
+        return {"auto_dp": True, **self.flags} if ranks > 1 and takes_gradients else self.flags
 
     def tolerance(self, ranks: int) -> float:
         # A static program rounds the same weights as its stock run, and all its arithmetic is fp32.
@@ -33,6 +34,8 @@ _GRADIENTS = _OFFLOAD | {"offload_gradients": True}
 _DIRECTORY = _OFFLOAD | {"offload_dir": "state"}  # inside the run's temporary folder
 _RATIO = _OFFLOAD | {"offload_ratio": 0.5}
 _FLATTEN: dict[str, Any] = {"flatten_param_grads": True}
+_ACTIVATIONS: dict[str, Any] = {"offload_activations": True}
+_STREAMED = _ACTIVATIONS | {"offload_parameters": True}
 _MIX = _GRADIENTS | _DIRECTORY | _FLATTEN
 
 
@@ -51,16 +54,22 @@ CASES = [
     Case("flatten + offload", _FLATTEN | _OFFLOAD),
     Case("flatten + gradients + directory", _MIX),
     Case("gradients + ratio + device update", _GRADIENTS | _RATIO | _DEVICE),
+    Case("offload parameters", {"offload_parameters": True}),
+    Case("offload activations", _ACTIVATIONS),
+    Case("parameters + activations + directory", _STREAMED | _DIRECTORY),
+    Case("offload auto", {"offload_auto": True}),
     Case("bf16 offload, host update", _HOST, "bfloat16"),
     Case("bf16 offload, device update", _DEVICE, "bfloat16"),
     Case("bf16 offload gradients", _GRADIENTS, "bfloat16"),
     Case("bf16 flatten", _FLATTEN, "bfloat16"),
     Case("bf16 flatten + gradients + directory", _MIX, "bfloat16"),
+    Case("bf16 parameters + activations", _STREAMED, "bfloat16"),
     Case("fp16 offload gradients", _GRADIENTS, "float16"),
     Case("fp16 flatten", _FLATTEN, "float16"),
     *map(_auto_dp, range(4)),
     _auto_dp(1, " + offload + flatten", **_OFFLOAD, **_FLATTEN),
     _auto_dp(3, " + gradients, bf16", "bfloat16", **_GRADIENTS),
+    _auto_dp(3, " + streaming", **_STREAMED),
     Case("static: offload state", rewrites=("offload_optimizer_state",)),
     Case("static: half copies", dtype="float16", rewrites=("cast_parameters_in_optimizer",)),
     Case(

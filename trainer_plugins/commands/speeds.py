@@ -1,5 +1,7 @@
 """What `check` measures of the machine itself, and the work that keeps its card busy."""
 
+from contextlib import suppress
+
 import paddle
 
 from trainer_plugins.callbacks.offload import OffloadCallback
@@ -17,7 +19,7 @@ _BALLAST_SECONDS, _LARGEST_BALLAST = 1e-3, 8192
 def measure() -> dict[str, float | bool | None]:
     """In bytes a second. The CPU has no link."""
     link = Link(4 * _ELEMENTS)
-    found: dict[str, float | bool | None] = {"link_up": None, "link_down": None, "pinned": None}
+    found: dict[str, float | bool | None] = dict.fromkeys(("link_up", "link_down", "pinned", "host_update"))
     if link.remote:
         pins = host_memory.pins()
         before = pins.size if pins else 0
@@ -25,12 +27,18 @@ def measure() -> dict[str, float | bool | None]:
         found["link_up"] = 4 * _ELEMENTS / fastest(lambda: link.upload([(there, here)], link.mark()).wait())
         found["link_down"] = 4 * _ELEMENTS / fastest(lambda: link.download([(here, there)], link.mark()).wait())
         found["pinned"] = pins is not None and pins.size > before
+    with suppress(Exception):  # the rows of the host update then give the cause
+        found["host_update"] = _host_update()
+    return found
+
+
+def _host_update() -> float:
     with devices.using("cpu"), paddle.utils.unique_name.guard():
         weights = paddle.create_parameter([_ELEMENTS], "float32", default_initializer=paddle.nn.initializer.Constant(1))
         weights.sum().backward()
         optimizer = paddle.optimizer.AdamW(parameters=[weights])
         OffloadCallback().on_train_begin(None, None, None, optimizer=optimizer)
-        return found | {"host_update": _UPDATE_BYTES * _ELEMENTS / fastest(optimizer.step)}
+        return _UPDATE_BYTES * _ELEMENTS / fastest(optimizer.step)
 
 
 class Ballast:

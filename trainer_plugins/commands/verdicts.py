@@ -34,7 +34,7 @@ def heading(facts: Mapping[str, Any]) -> str:
     where = f"Device {facts['device']}, {facts['ranks']} rank(s), {facts['trainer']} trainer, {facts['platform']}"
     titles = _COLUMNS.format("Feature", "Result", "Difference", "Memory saved", "Step ms", "Stock ms")
     speeds = facts["speeds"]
-    measured = f"Host update {speeds['host_update'] / 1e9:.1f} GB/s"
+    measured = f"Host update {speeds['host_update'] / 1e9:.1f} GB/s" if speeds["host_update"] else "No host update"
     if speeds["link_up"]:
         measured += f"; link {speeds['link_up'] / 1e9:.1f} GB/s up and {speeds['link_down'] / 1e9:.1f} down"
         measured += f"; host memory is {'pinned' if speeds['pinned'] else 'not pinned'}"

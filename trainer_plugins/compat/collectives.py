@@ -1,8 +1,8 @@
 """Paddle's process groups, with what the gloo backend lacks filled in."""
 
 import atexit
-import json
 import os
+import pickle
 import socket
 from collections import deque
 from collections.abc import Sequence
@@ -117,12 +117,12 @@ class Ranks:
         return gathered.numpy().tolist()
 
     def objects(self, value: Any) -> list[Any]:
-        """One value that JSON can hold from each rank."""
-        text = json.dumps(value).encode()
+        """One value from each rank."""
+        text = pickle.dumps(value)
         size = -(-max(self.numbers(len(text))) // 4)
         gathered = paddle.empty([self.count * size], "int32")
         self.all_gather(gathered, paddle.to_tensor(np.frombuffer(text.ljust(4 * size), np.int32)))
-        return [json.loads(row.tobytes()) for row in gathered.numpy().reshape(self.count, size)]
+        return [pickle.loads(row.tobytes()) for row in gathered.numpy().reshape(self.count, size)]
 
     @property
     def _on_compute_stream(self) -> bool:

@@ -57,8 +57,7 @@ class GradientKeeper(Protocol):
 @dataclass
 class _Keepers:
     plain_class: type
-    values: ValueKeeper | None = None
-    only_changes: bool = False  # whether `values` hears only of methods that may change the tensor
+    only_changes: bool = False  # whether the keeper of its values hears only of methods that may change them
     gradient: GradientKeeper | None = None
 
     def __deepcopy__(self, memo: object) -> None:
@@ -66,7 +65,7 @@ class _Keepers:
 
 
 _PIECE_BYTES = 4 << 20
-_KEEPERS = "_trainer_plugins_keepers"
+_KEEPERS, _VALUE_KEEPER = "_trainer_plugins_keepers", "_trainer_plugins_value_keeper"
 _SHARING = {"data", "detach", "get_tensor", "data_ptr", "_share_buffer_to", "_share_underline_tensor_to"}
 _SHARING |= {"_unsafe_share_buffer_to", "_new_shared_tensor", "_slice", "_local_value", "__dlpack__"}
 _WRITING = {
@@ -105,14 +104,14 @@ _WITHOUT_VALUES = {
 def keep_values(tensor: Tensor, keeper: ValueKeeper | None, *, only_changes: bool = False) -> None:
     """None ends it. A tensor that is never absent needs its keeper to hear of `only_changes`."""
     keepers = _keepers(tensor)
-    keepers.values, keepers.only_changes = keeper, only_changes and keeper is not None
-    _dress(tensor, keepers)
+    keepers.only_changes = only_changes and keeper is not None
+    _dress(tensor, keepers, keeper)
 
 
 def keep_gradient(param: Tensor, keeper: GradientKeeper | None) -> None:
     keepers = _keepers(param)
     keepers.gradient = keeper
-    _dress(param, keepers)
+    _dress(param, keepers, keeper_of(param))
 
 
 def before_accumulation(param: Tensor) -> None:
@@ -121,8 +120,7 @@ def before_accumulation(param: Tensor) -> None:
 
 
 def keeper_of(tensor: Tensor) -> ValueKeeper | None:
-    keepers = getattr(tensor, _KEEPERS, None)
-    return keepers.values if keepers else None
+    return getattr(type(tensor), _VALUE_KEEPER, None)
 
 
 @contextmanager
@@ -158,16 +156,25 @@ def _keepers(tensor: Tensor) -> _Keepers:
     return vars(tensor).get(_KEEPERS) or vars(tensor).setdefault(_KEEPERS, _Keepers(type(tensor)))
 
 
-def _dress(tensor: Tensor, keepers: _Keepers) -> None:
+def _dress(tensor: Tensor, keepers: _Keepers, values: ValueKeeper | None) -> None:
     kind = keepers.plain_class
-    if keepers.values or keepers.gradient:
-        values, gradient = keepers.values is not None, keepers.gradient is not None
-        kind = _subclass(kind, values=values, only_changes=keepers.only_changes, gradient=gradient)
+    if values or keepers.gradient:
+        gradient = keepers.gradient is not None
+        kind = _subclass(kind, values=values is not None, only_changes=keepers.only_changes, gradient=gradient)
     else:
         del vars(tensor)[_KEEPERS]
-    if not keepers.values:
+    if not values:
         absence.forget(tensor)
-    object.__setattr__(tensor, "__class__", kind)
+    object.__setattr__(tensor, "__class__", _with_keeper(kind, values) if values else kind)
+
+
+def _with_keeper(kind: type, keeper: ValueKeeper) -> type:
+    """Python's collector sees a tensor's class but not its attributes: a keeper among those would never be freed."""
+    classes = vars(keeper).setdefault("_tensor_classes", {})
+    if kind not in classes:
+        members = {"__slots__": (), "__module__": kind.__module__, _VALUE_KEEPER: keeper}
+        classes[kind] = type(kind.__name__, (kind,), members)
+    return classes[kind]
 
 
 @cache
@@ -187,7 +194,7 @@ def _subclass(base: type, *, values: bool, only_changes: bool, gradient: bool) -
 def _shape(tensor: Tensor) -> list[int]:
     """An initializer asks for it, and then writes in a way that leaves no trace."""
     if sys._getframe(1).f_globals.get("__name__", "").startswith("paddle.nn.initializer"):
-        vars(tensor)[_KEEPERS].values.around(tensor, Effect.WRITES, lambda: None)
+        getattr(tensor, _VALUE_KEEPER).around(tensor, Effect.WRITES, lambda: None)
     return absence.shape(tensor)
 
 
@@ -231,7 +238,7 @@ def _kept(original: Callable[..., T], effect: Effect) -> Callable[..., T]:
         for other in (*args, *kwargs.values()):
             if other is not tensor and isinstance(other, Tensor) and (keeper := keeper_of(other)):
                 call = _nested(keeper, other, call)
-        return vars(tensor)[_KEEPERS].values.around(tensor, effect, call)
+        return getattr(tensor, _VALUE_KEEPER).around(tensor, effect, call)
 
     return method
 

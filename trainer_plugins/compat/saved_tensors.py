@@ -5,13 +5,15 @@ before it recomputes, it asks the tracer for the lists of mixed precision. Nothi
 """
 
 import sys
+import weakref
+from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import paddle
 from paddle.base import core
 
-from trainer_plugins.compat import callers, tensors
+from trainer_plugins.compat import callers, references, tensors
 from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.patches import Patches
@@ -27,6 +29,27 @@ def set_hooks(pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> None:
 
 def clear_hooks() -> None:
     core.eager.reset_saved_tensors_hooks()
+
+
+class PackedWeight:
+    """A weight as a hook packs it. A node lets go of what it has saved once it has run, but never of what is packed."""
+
+    _spent: ClassVar[Counter[int]] = Counter()  # those that have been read, by their tensor
+
+    def __init__(self, weight: Tensor) -> None:
+        self._weight, self._is_spent = weight, False
+
+    def read(self) -> Tensor:
+        if not self._is_spent:
+            self._is_spent = True
+            self._spent[key := references.native(self._weight)] += 1
+            weakref.finalize(self, self._spent.subtract, [key])
+        return self._weight
+
+    @classmethod
+    def waiting_owners(cls, weight: Tensor) -> int:
+        """Its owners, without the nodes that have run."""
+        return references.owners_of_tensor(weight) - (cls._spent[references.native(weight)] if cls._spent else 0)
 
 
 def watch_recompute(

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import weakref
+from bisect import bisect_right
 from collections.abc import Sequence
 from enum import IntEnum
 from itertools import accumulate
@@ -88,13 +89,18 @@ def zeros(lengths: Sequence[int], dtype: str, copied: Copied) -> list[Tensor]:
     return [tensors.from_array(part[:length]) for part, length in zip(parts, lengths, strict=True)]
 
 
-def discard(tensor: Tensor | np.ndarray) -> None:
-    """Frees the pages of a tensor from `zeros` that nobody will read again, while the rest of its mapping lasts."""
-    if isinstance(tensor, Tensor) and tensors.on_host(tensor):
-        for origin, mapping in list(_mappings.items()):
-            start = tensor.data_ptr() - origin
+class Discarder:
+    """Frees the pages of earlier tensors from `zeros` that nobody will read again, while their mappings last."""
+
+    def __init__(self) -> None:
+        self._origins = sorted(_mappings.keys())
+
+    def __call__(self, tensor: Tensor | np.ndarray) -> None:
+        if isinstance(tensor, Tensor) and tensors.on_host(tensor) and self._origins:
+            origin = self._origins[bisect_right(self._origins, tensor.data_ptr()) - 1]
+            start, mapping = tensor.data_ptr() - origin, _mappings.get(origin)
             first, stop = start + -start % mmap.PAGESIZE, start + tensors.size(tensor)
-            if 0 <= start < len(mapping) and (length := stop - stop % mmap.PAGESIZE - first) > 0:
+            if mapping and 0 <= start < len(mapping) and (length := stop - stop % mmap.PAGESIZE - first) > 0:
                 mapping.madvise(mmap.MADV_REMOVE, first, length)
 
 

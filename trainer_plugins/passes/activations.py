@@ -10,7 +10,7 @@ from paddle.nn import Layer
 from trainer_plugins.compat import callers, layer_hooks, layers, references, saved_tensors, tensors, versions
 from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.hook_errors import remembering
-from trainer_plugins.compat.saved_tensors import Arguments
+from trainer_plugins.compat.saved_tensors import Arguments, PackedWeight
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.memory.arena import Arena
 from trainer_plugins.memory.link import Link
@@ -108,8 +108,10 @@ class Activations:
         """A `PyLayer` hands over all that it saves at once, and asks for it item by item."""
         if isinstance(value, tuple | list):
             return type(value)(map(self._pack, value))
+        if isinstance(value, Tensor) and value.persistable and value.is_leaf:
+            return PackedWeight(value)
         if not _is_worth_sending(value) or self._call is None:
-            return value
+            return _without_history(value)
         self.stash.send_unused()
         return self.stash.save(value)
 
@@ -161,6 +163,17 @@ def _is_worth_sending(value: object) -> bool:
     return tensors.size(value) >= _SMALLEST_BYTES and not tensors.on_host(value)
 
 
+def _without_history(value: object) -> object:
+    """Paddle never drops what a hook has packed, so a node that saved its own output would keep the graph for good."""
+    if not isinstance(value, Tensor) or value.is_leaf:
+        return value
+    twin = value.detach()
+    twin.stop_gradient = value.stop_gradient
+    return twin
+
+
 @remembering
 def _unpack(packed: object) -> object:
+    if isinstance(packed, PackedWeight):
+        return packed.read()
     return packed.stash.read(packed) if isinstance(packed, Saved) else packed

@@ -51,11 +51,15 @@ class _Build:
     def __init__(self) -> None:
         self._residency, self._link = Residency(), Link(int(DEFAULT_BUCKET_MB * 2**20))
         self._builders: dict[Layer, None] = {}
+        self._outermost: Layer | None = None
         self._complete: set[Layer] = set()
         self._latest: deque[Hosted] = deque(maxlen=8)
 
     def create_parameter(self, original: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
         builders = [layer for layer in callers.owners() if isinstance(layer, Layer) and layers.is_set_up(layer)]
+        if self._outermost is not None and self._outermost not in builders and list(self._outermost.children()):
+            self._residency.include(self._outermost)  # a model is complete, and may now be wrapped
+        self._outermost = builders[-1] if builders else None
         self._builders.update(dict.fromkeys(builders))
         self._residency.sweep()
         for one in [one for one in self._latest if _is_replaced(one)]:

@@ -3,13 +3,13 @@
 import sys
 from collections import Counter, deque
 
-from trainer_plugins.compat import references
+from trainer_plugins.compat.saved_tensors import PackedWeight
 from trainer_plugins.weights.fetched import Fetched
 
 
 def savers(fetched: Fetched) -> int:
     """It rises by one for each node of a gradient graph that saves one of the tensors."""
-    return sum(map(references.owners_of_tensor, fetched.params))
+    return sum(map(PackedWeight.waiting_owners, fetched.params))
 
 
 class Lending:

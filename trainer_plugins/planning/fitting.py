@@ -16,6 +16,7 @@ _RATIOS = [part / 200 for part in range(201)]
 _LASTING_WASTE, _PASSING_WASTE = 1.02, 1.25  # what the allocator reserves for each byte of such tensors
 _MARGIN, _LARGEST_MARGIN = 0.05, 1 << 30
 _HEADROOM = 1.15  # for longer batches, so that few of them need a new placement
+_AS_FAST = 1.02  # within this, the simpler placement wins: the estimate leaves out the Python that streaming takes
 _BUCKETS_IN_BUDGET, _SMALLEST_BUCKET_MB = 64, 1 / 16
 
 
@@ -69,6 +70,12 @@ def smallest_ratio(fits: Callable[[float], bool]) -> float | None:
     return _RATIOS[index] if index < len(_RATIOS) else None
 
 
+def _moves_less(one: Offload, other: Offload) -> bool:
+    """Whether all that the one offloads, the other does too."""
+    parts = ("ratio", "gradients", "parameters", "activations")
+    return one != other and all(getattr(one, part) <= getattr(other, part) for part in parts)
+
+
 class Fitting:
     def __init__(self, measured_plan: Plan, measured: Measurement, budget: int) -> None:
         self.measured, self.budget = measured, budget
@@ -96,8 +103,10 @@ class Fitting:
                 for offload in self._that_fit(choices, directory)
                 if footprint.peak(self.plan(offload)).host <= host_room
             ]
+            found = [offload for offload in found if not any(_moves_less(other, offload) for other in found)]
             if found:
-                return min(found, key=self._seconds)
+                least = min(map(self._seconds, found))
+                return next(offload for offload in found if self._seconds(offload) <= _AS_FAST * least)
         return None
 
     def _that_fit(self, choices: Choices, directory: str | None) -> Iterator[Offload]:

@@ -131,13 +131,14 @@ class Step:
         for lane in self.lanes:
             lane.state.exists[:] = False
         everyone = [(lane, param) for lane in self.lanes for param in range(len(lane.state.slots))]
+        discard = host_memory.Discarder()
         for lane, param in self._in_order(everyone):
             if found := [slot for slot in lane.state.slots[param] if slot.key in saved]:
                 tensor = lane.settings.params[param]
                 values = {slot.key: _own(tensor, slot, saved.pop(slot.key)) for slot in found}
                 self._create(lane, param, dict(values))
                 for value in values.values() if consumes else ():
-                    host_memory.discard(value)
+                    discard(value)
 
     def give_up_state(self) -> bool:
         """Leaves the whole state in the optimizer's tables, as plain tensors. True says that only they have it."""

@@ -1,5 +1,6 @@
 """`--offload_auto`: measures a step at the safest placement, and then moves to the fastest that fits."""
 
+import gc
 import shlex
 from collections.abc import Iterable, Sequence
 
@@ -47,6 +48,7 @@ class AutoFit:
         self._run.prepare()
         if self._fitting is None:
             self._batch, self._saved = batch, 0
+            gc.collect()  # or an earlier model's remains would count
             devices.restart_peak()
 
     def after_backward(self) -> None:

@@ -4,6 +4,7 @@
 #include "counters.h"
 #include "guard.h"
 #include "link.h"
+#include "paddle/phi/common/memory_utils.h"
 #include "plugin.h"
 #include "streams.h"
 #include "timing.h"
@@ -59,6 +60,19 @@ C_Status blocking_copy(C_Device device, void* target, const void* source, size_t
   return copy<direction>(device, nullptr, target, source, size);
 }
 
+// CPU kernels such as concat copy row by row, and Paddle starts a thread for each copy within a custom device.
+void shorten_copies_of_kernels() {
+  static_assert(sizeof(phi::MemoryUtils) == sizeof(phi::MemoryInterface*), "its only member is the table of methods");
+  phi::MemoryInterface& methods = **reinterpret_cast<phi::MemoryInterface**>(&phi::MemoryUtils::Instance());
+  static const auto stock = methods.copy;
+  methods.copy = [](phi::Place to, void* target, phi::Place from, const void* source, size_t size) {
+    if (!is_inside_kernel() || to != from || to.GetType() != phi::AllocationType::CUSTOM) {
+      return stock(to, target, from, source, size);
+    }
+    blocking_copy<Direction::kWithinDevice>(nullptr, target, source, size);
+  };
+}
+
 }  // namespace
 
 bool holds_work_back(C_Stream stream) {
@@ -67,6 +81,7 @@ bool holds_work_back(C_Stream stream) {
 }
 
 void install_copies(C_DeviceInterface& callbacks) {
+  shorten_copies_of_kernels();
   callbacks.memory_copy_h2d = blocking_copy<Direction::kToDevice>;
   callbacks.memory_copy_d2h = blocking_copy<Direction::kToHost>;
   callbacks.memory_copy_d2d = blocking_copy<Direction::kWithinDevice>;

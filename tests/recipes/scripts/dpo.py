@@ -42,7 +42,7 @@ def collate(rows):
 args, dpo_config = PdArgumentParser((DPOArguments, DPOConfig)).parse_json_file_and_cmd_lines()
 paddle.set_device(args.device)
 set_seed(args.seed)
-fleet.init(is_collective=True)  # which DPOTrainer needs on one rank too
+fleet.distributed_model = lambda model: model  # on one rank, that of Paddle 3.3 takes only pipelines
 model = AutoModelForCausalLM.from_pretrained(args.model_name_or_path, dtype="float32")
 ref_model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model_name_or_path), dtype="float32")
 ref_model.set_state_dict(model.state_dict())
