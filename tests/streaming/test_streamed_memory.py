@@ -9,10 +9,12 @@ import numpy as np
 import paddle
 import pytest
 from paddlenlp.peft import LoRAConfig, LoRAModel
+from safetensors.numpy import save_file
 
 from tests import emulated_device as emu
-from tests.support import DEEP, SMALL, Calls, Tokens, llama, make_trainer, parameter_count, train
+from tests.support import DEEP, SMALL, Calls, Tokens, assert_close, llama, make_trainer, parameter_count, train, weights
 from trainer_plugins import host, on_host
+from trainer_plugins.compat import devices
 from trainer_plugins.passes.stash import Saved
 
 pytestmark = pytest.mark.usefixtures("npu")
@@ -62,6 +64,10 @@ def test_nor_do_activations(tmp_path, kind):
     small, deep = (peak(tmp_path, size, (2, 128), offload_activations=True, **flags) for size in sizes)
     assert deep <= 18
     assert deep <= 1.1 * small if kind == "none" else deep - small < 0.25  # five layers' inputs are 0.6 MiB
+
+
+def test_a_frozen_base_leaves_during_the_backward_pass(tmp_path):
+    assert peak(tmp_path, SMALL, (1, 16), {"lora": True}, offload_activations=True) <= 6
 
 
 def test_a_tied_table_is_not_there_three_times(tmp_path):
@@ -151,3 +157,28 @@ def test_neither_a_step_nor_a_run_leaves_anything_behind(tmp_path, flag):
     assert saves[-1] <= saves[0]
     assert weight() is None
     assert emu.live_bytes() - before < 4096
+
+
+@pytest.mark.parametrize("source", ["torch", "paddle.load"])
+def test_a_weight_file_never_lies_whole_on_the_device(tmp_path, source):
+    with devices.using("cpu"):
+        original = llama(SMALL | {"num_hidden_layers": 3}, architectures=["LlamaForCausalLM"])
+    expected = weights(original)
+    original.config.save_pretrained(str(tmp_path))
+    paddle.save(original.state_dict(), str(tmp_path / "own"))
+    as_torch = {
+        name.replace("llama.", "model."): np.ascontiguousarray(values if "embed" in name else values.T)
+        for name, values in expected.items()
+    }
+    save_file(as_torch, tmp_path / "model.safetensors", {"format": "pt"})
+    gc.collect()
+    emu.reset_peak()
+    before = emu.live_bytes()
+    with on_host():
+        if source == "torch":
+            model = type(original).from_pretrained(str(tmp_path), convert_from_torch=True, dtype="float32")
+        else:
+            model = llama(SMALL | {"num_hidden_layers": 3}, seed=1)
+            model.set_state_dict(paddle.load(str(tmp_path / "own")))
+    assert emu.peak_bytes() - before < parameter_count(model)
+    assert_close(weights(model), expected, 0)

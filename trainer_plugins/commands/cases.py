@@ -35,7 +35,7 @@ _DIRECTORY = _OFFLOAD | {"offload_dir": "state"}  # inside the run's temporary f
 _RATIO = _OFFLOAD | {"offload_ratio": 0.5}
 _FLATTEN: dict[str, Any] = {"flatten_param_grads": True}
 _ACTIVATIONS: dict[str, Any] = {"offload_activations": True}
-_STREAMED = _ACTIVATIONS | {"offload_parameters": True}
+_STREAMED: dict[str, Any] = _ACTIVATIONS | {"offload_parameters": True}
 _MIX = _GRADIENTS | _DIRECTORY | _FLATTEN
 
 

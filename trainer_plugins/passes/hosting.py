@@ -7,7 +7,17 @@ from contextlib import contextmanager
 
 from paddle.nn import Layer
 
-from trainer_plugins.compat import buffers, callers, devices, interception, layers, optimizers, tensors, versions
+from trainer_plugins.compat import (
+    buffers,
+    callers,
+    devices,
+    interception,
+    layers,
+    loaders,
+    optimizers,
+    tensors,
+    versions,
+)
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.log import size_text
 from trainer_plugins.memory.link import Link
@@ -25,7 +35,7 @@ def on_host() -> Iterator[None]:
     """Models that are built or loaded inside keep their weights in host memory, and run a layer at a time.
 
     Each tensor is drawn on the device before it moves, so the weights and the random generator end up as they would
-    without it. On the CPU it does nothing.
+    without it. What `paddle.load` reads inside stays on the host too. On the CPU it does nothing.
 
     Example:
         with trainer_plugins.on_host():
@@ -40,6 +50,7 @@ def on_host() -> Iterator[None]:
     versions.require_paddle_3("on_host")
     build, patches = _Build(), Patches()
     patches.wrap(optimizers.current_block(), "create_parameter", build.create_parameter)
+    loaders.read_to_host(patches)
     try:
         yield
     finally:

@@ -1,11 +1,13 @@
-"""Times a copy and a matrix product of the model's own size, which says how well the one can hide the other."""
+"""Times a matrix product, a copy and a host kernel of the model's own size, to see how well one hides another."""
 
 from collections.abc import Callable
 from time import perf_counter
 
+import numpy as np
 import paddle
 
 from trainer_plugins import dtypes
+from trainer_plugins.kernels.norm_loop import squared_norms
 from trainer_plugins.memory.link import Link
 from trainer_plugins.planning.durations import Speeds
 
@@ -23,7 +25,9 @@ def speeds(link: Link, tokens: int, width: int, dtype: str) -> Speeds:
         paddle.device.synchronize()
 
     copying = fastest(lambda: link.upload([(weights, source)], link.mark()).wait())
-    return Speeds(flops=2 * tokens * width**2 / fastest(multiply), link=width**2 * dtypes.itemsize(dtype) / copying)
+    reading = fastest(lambda: squared_norms(np.array([source.data_ptr()]), np.array([width**2]), dtype))
+    size = width**2 * dtypes.itemsize(dtype)
+    return Speeds(flops=2 * tokens * width**2 / fastest(multiply), link=size / copying, host=size / reading)
 
 
 def fastest(work: Callable[[], object]) -> float:
