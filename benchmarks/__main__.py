@@ -41,7 +41,8 @@ def main() -> None:
         table = importlib.import_module(f"benchmarks.suites.{name}").run(settings)
         table.save(settings.output / f"{name}.json", machine)
         print(f"\n{table.markdown()}\n{machine}.")
-    if {"capacity", "offload"} <= set(args.suites):
+    is_complete = all((settings.output / f"{name}.json").exists() for name in chart.SUITES)
+    if is_complete and set(chart.SUITES) & set(args.suites):
         chart.draw(settings.output, args.chart)
 
 

@@ -1,4 +1,4 @@
-"""Draws the README's chart from the results of the suites `capacity` and `offload`."""
+"""Draws the README's chart from the results of three suites."""
 
 import json
 import statistics
@@ -6,11 +6,13 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+SUITES = ("capacity", "offload", "compact")
 OURS, OTHERS = "#1f6fb4", "#9aa0a6"
 MODES = {
     "stock": "stock",
     "`--offload_optimizer`": "--offload_optimizer",
     "`--offload_optimizer --offload_gradients`": "+ --offload_gradients",
+    "`--offload_parameters --offload_activations`": "--offload_parameters\n--offload_activations",
 }
 RIVALS = {
     "stock AdamW": "stock AdamW",
@@ -21,8 +23,8 @@ RIVALS = {
 
 
 def draw(results: Path, target: Path) -> None:
-    capacity, offload = (json.loads((results / f"{name}.json").read_text()) for name in ("capacity", "offload"))
-    figure = Figure(figsize=(11, 3.2), layout="constrained")
+    capacity, offload, compact = (json.loads((results / f"{name}.json").read_text()) for name in SUITES)
+    figure = Figure(figsize=(11, 3.8), layout="constrained")
     memory, time = figure.subplots(1, 2, width_ratios=(2, 3))
 
     peaks = {
@@ -31,12 +33,13 @@ def draw(results: Path, target: Path) -> None:
         if m["Mode"] in MODES
     }
     memory.bar_label(
-        memory.barh(list(peaks), list(peaks.values()), 0.6, color=[OTHERS, OURS, OURS]), fmt="%.1f", padding=3
+        memory.barh(list(peaks), list(peaks.values()), 0.6, color=[OTHERS, *[OURS] * 3]), fmt="%.2f", padding=3
     )
     memory.set_title("Peak device bytes a parameter\n(bf16 O2, emulated accelerator)", fontsize=11)
 
     size = offload["measurements"][-1]["Parameters"]
     races = [m for m in offload["measurements"] if m["Parameters"] == size and m["Beside"] in RIVALS]
+    races += [m for m in compact["measurements"] if m["Parameters"] == size and m["Beside"] in RIVALS]
     for side, shift, color, label in (
         ("theirs", -0.2, OTHERS, "the other"),
         ("ours", 0.2, OURS, "--offload_optimizer"),
@@ -44,8 +47,9 @@ def draw(results: Path, target: Path) -> None:
         values = [1000 * statistics.median(turn["seconds"] for turn in race[side]) for race in races]
         bars = time.barh([row + shift for row in range(len(races))], values, 0.38, color=color, label=label)
         time.bar_label(bars, fmt="%.0f", padding=3)
-    time.set_yticks(range(len(races)), [f"{RIVALS[race['Beside']]} ({race['Step']})" for race in races])
-    time.set_title(f"Milliseconds an optimizer step\n({size} parameters, {offload['machine']})", fontsize=11)
+    names = [f"{RIVALS[race['Beside']]} ({race['Step']})\nbeside our {race.get('Bits', 32)} bits" for race in races]
+    time.set_yticks(range(len(races)), names, fontsize=9)
+    time.set_title(f"Milliseconds an optimizer step on the CPU\n({size} parameters, {offload['machine']})", fontsize=11)
     time.legend(frameon=False, loc="lower right")
 
     for axes in (memory, time):

@@ -4,9 +4,10 @@ import statistics
 import tempfile
 import threading
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
+import numpy as np
 import paddle
 from paddlenlp.peft import LoRAConfig, LoRAModel
 
@@ -88,9 +89,10 @@ def charge_activations(model):
     )
 
 
-def reference_model(lora=False, activations=False):
+def reference_model(lora=False, activations=False, building=nullcontext):
     paddle.set_default_dtype("bfloat16")
-    model = llama(DEEP)
+    with building():
+        model = llama(DEEP)
     if activations:
         charge_activations(model)
     if lora:
@@ -100,8 +102,8 @@ def reference_model(lora=False, activations=False):
     return model
 
 
-def busy_shares(flags, micro_batches, stretch, steps=1, lora=False, model=None):
-    """For each of `steps` in steady state, the time of the matrix products over the time of the step."""
+def time_steps(flags, micro_batches, stretch, steps=1, lora=False, building=nullcontext):
+    """For each of `steps` in steady state, its seconds without the stretch, and the matrix products' share of them."""
     ends, products = [], []
 
     def begin(state, **_):
@@ -114,18 +116,21 @@ def busy_shares(flags, micro_batches, stretch, steps=1, lora=False, model=None):
             products.append(emu.counters()["product_nanoseconds"] / 1e9)
         if len(ends) > steps:
             timed.close()
+        if state.global_step == 0 and flags.get("offload_auto"):  # which probes the speeds when this step ends
+            probing.enter_context(reference_speeds(stretch))
 
     job = {"bf16": True, "fp16_opt_level": "O2", "recompute": True, "optimizer_bucket_mb": 0.25, **flags}
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as timed:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as timed, ExitStack() as probing:
         make_trainer(
             folder,
-            model or (lambda: reference_model(lora, flags.get("offload_activations", False))),
-            [Calls(on_optimizer_begin=begin, on_optimizer_end=end)],
+            lambda: reference_model(lora, flags.get("offload_activations", False), building),
+            [Calls(on_step_begin=lambda **_: probing.close(), on_optimizer_begin=begin, on_optimizer_end=end)],
             gradient_accumulation_steps=micro_batches,
             max_steps=WARM_UP_STEPS + steps,
             **job,
         ).train()
-    return [(products[n + 1] - products[n]) / (ends[n + 1] - ends[n]) for n in range(steps)]
+    lengths = np.diff(ends)
+    return {"shares": list(np.diff(products) / lengths), "seconds": list(lengths / stretch)}
 
 
 def hook_seconds(flags):

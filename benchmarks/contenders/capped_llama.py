@@ -9,6 +9,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,9 +20,11 @@ from paddlenlp.transformers import LlamaForCausalLM
 from benchmarks.contenders import MAX_NORM
 from tests import emulated_device as emu
 from tests.support import SMALL, llama, make_trainer, parameter_count
+from trainer_plugins import on_host
 
 Flags = dict[str, Any]
 STEPS = 2
+STREAMED_LAYERS = 400
 WIDTH, WIDE = SMALL["hidden_size"], SMALL["intermediate_size"]
 LAYER_BYTES = 2 * (4 * WIDTH * WIDTH + 3 * WIDTH * WIDE)  # of its bf16 matrices
 
@@ -31,10 +34,11 @@ def forked(function: Callable[..., Any], *args: Any) -> Any:
         return pool.submit(function, *args).result()
 
 
-def bfloat16_llama(layers: int) -> LlamaForCausalLM:
+def bfloat16_llama(layers: int, flags: Flags) -> LlamaForCausalLM:
     """Built in bf16, as a checkpoint is loaded. In fp32 it would need 4 bytes a parameter before any training."""
     paddle.set_default_dtype("bfloat16")
-    model = llama({**SMALL, "num_hidden_layers": layers})
+    with on_host() if flags.get("offload_parameters") else nullcontext():
+        model = llama({**SMALL, "num_hidden_layers": layers})
     paddle.set_default_dtype("float32")
     return model
 
@@ -44,7 +48,7 @@ def train(layers: int, flags: Flags) -> dict[str, int]:
     with tempfile.TemporaryDirectory() as folder:
         trainer = make_trainer(
             folder,
-            partial(bfloat16_llama, layers),
+            partial(bfloat16_llama, layers, flags),
             trainer_class=None if flags.get("offload_optimizer") else Trainer,
             max_steps=STEPS,
             max_grad_norm=MAX_NORM,
@@ -66,7 +70,9 @@ def try_to_train(layers: int, flags: Flags) -> dict[str, int] | None:
 
 
 def deepest(flags: Flags) -> dict[str, Any]:
-    """Bisects until a depth has trained and one layer more has not fitted."""
+    """Bisects until a depth has trained and one layer more has not fitted. Streamed, the host's RAM is the limit."""
+    if flags.get("offload_parameters"):
+        return {**forked(train, STREAMED_LAYERS, flags), "is_largest": False}
     fits, too_many = 0, int(os.environ["EMU_CAP"]) // LAYER_BYTES + 1  # those weights alone are over the cap
     trials: dict[int, dict[str, int] | None] = {}
     while too_many - fits > 1:
@@ -75,7 +81,7 @@ def deepest(flags: Flags) -> dict[str, Any]:
         fits, too_many = (layers, too_many) if trials[layers] else (fits, layers)
     if not (largest := trials.get(fits)):
         raise RuntimeError(f"Not even one layer fits with {flags}.")
-    return {**largest, "trials": {layers: bool(result) for layers, result in trials.items()}}
+    return {**largest, "is_largest": True, "trials": {layers: bool(result) for layers, result in trials.items()}}
 
 
 def small_peak(flags: Flags) -> float:

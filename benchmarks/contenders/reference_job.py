@@ -4,10 +4,15 @@ import sys
 from typing import Any
 
 
-def busy_shares(package: str | None, **job: Any) -> list[float]:
+def time_steps(package: str | None = None, **job: Any) -> dict[str, Any]:
     """`package` is a folder that holds a `trainer_plugins`."""
     sys.path[:0] = [package] if package else []
-    return _timing().busy_shares(**job)
+    timing = _timing()
+    if job["flags"].keys() & {"offload_parameters", "offload_auto"}:
+        from trainer_plugins import on_host
+
+        job["building"] = on_host
+    return timing.time_steps(**job) | {"peak_bytes": timing.emu.peak_bytes()}
 
 
 def hook_seconds(flags: dict[str, Any]) -> list[float]:

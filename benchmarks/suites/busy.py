@@ -1,6 +1,8 @@
 """A simulation: the share of a step in which the card multiplies matrices, beside the last release and the bound."""
 
+import json
 import subprocess
+import sys
 from typing import Any, NamedTuple
 
 from benchmarks.contenders import emulated
@@ -10,9 +12,13 @@ from benchmarks.settings import Settings
 RELEASE = "eff5da6"
 STRETCH = {1: 300, 4: 1500}  # by the number of ranks, which share this machine's cores
 
+DEEP_LLAMA = {"model_type": "llama", "vocab_size": 512, "hidden_size": 256, "intermediate_size": 688}
+DEEP_LLAMA |= {"num_hidden_layers": 32, "num_attention_heads": 4, "max_position_embeddings": 256}
+
 
 class Mode(NamedTuple):
     name: str
+    in_plan: str
     flags: dict[str, Any]
     micro_batches: int
     target: float
@@ -24,29 +30,43 @@ class Mode(NamedTuple):
 
 def level(number: int, target: float, bound: float) -> Mode:
     flags = {"auto_dp": True, "auto_dp_sharding_level": number}
-    return Mode(f"`--auto_dp` level {number}, 4 ranks", flags, 1, target, bound, ranks=4)
+    return Mode(f"`--auto_dp` level {number}, 4 ranks", f"level {number}", flags, 1, target, bound, ranks=4)
 
 
 STREAMED = {"offload_parameters": True, "offload_activations": True}
+COMPACT = STREAMED | {"offload_state_bits": 8}
+GRADIENTS = {"offload_optimizer": True, "offload_gradients": True}
 MODES = [
-    Mode("`--offload_optimizer`", {"offload_optimizer": True}, 4, 0.77, 0.81),
-    Mode("with `--offload_gradients`", {"offload_optimizer": True, "offload_gradients": True}, 4, 0.75, 0.80),
+    Mode("`--offload_optimizer`", "offload", {"offload_optimizer": True}, 4, 0.77, 0.81),
+    Mode("with `--offload_gradients`", "offload + gradients", GRADIENTS, 4, 0.75, 0.80),
     level(0, 0.94, 0.99),
     level(1, 0.84, 0.89),
     level(2, 0.84, 0.89),
     level(3, 0.92, 0.99),
-    Mode("weights and activations streamed", STREAMED, 4, 0.80, 0.84, released=False),
-    Mode("LoRA on a streamed base", STREAMED, 4, 0.95, 1.0, released=False, lora=True),
-    Mode("streamed, 8 bits", STREAMED | {"offload_state_bits": 8}, 4, 0.90, 0.95, released=False),
-    Mode("streamed, 8 bits", STREAMED | {"offload_state_bits": 8}, 1, 0.80, 0.87, released=False),
+    Mode("weights and activations streamed", "parameters", STREAMED, 4, 0.80, 0.84, released=False),
+    Mode("LoRA on a streamed base", "parameters", STREAMED, 4, 0.95, 1.0, released=False, lora=True),
+    Mode("streamed, 8 bits", "parameters", COMPACT, 4, 0.90, 0.95, released=False),
+    Mode("streamed, 8 bits", "parameters", COMPACT, 1, 0.80, 0.87, released=False),
 ]
 
 
-def shares(mode: Mode, settings: Settings, package: str | None, steps: int) -> list[float]:
+def timed(mode: Mode, settings: Settings, package: str | None, steps: int) -> dict[str, list[float]]:
     stretch = STRETCH[mode.ranks] * (4 // mode.micro_batches if mode.ranks == 1 else 1)
     job = {"flags": mode.flags, "micro_batches": mode.micro_batches, "lora": mode.lora, "stretch": stretch}
     log = settings.output / "busy.log"
-    return emulated.call("reference_job:busy_shares", log, ranks=mode.ranks, package=package, steps=steps, **job)
+    return emulated.call("reference_job:time_steps", log, ranks=mode.ranks, package=package, steps=steps, **job)
+
+
+def planned_seconds(mode: Mode, settings: Settings) -> float:
+    """What the command estimates, at its default speeds."""
+    config = settings.output / "deep_llama.json"
+    config.write_text(json.dumps(DEEP_LLAMA))
+    options = ["--device-memory=1TB", "--sequence-length=1", "--batch-size=8192", "--bucket-mb=0.25", "--json"]
+    options += [f"--ranks={mode.ranks}", f"--accumulation={mode.micro_batches}", *["--lora-rank=2"] * mode.lora]
+    options += [f"--state-bits={mode.flags.get('offload_state_bits', 32)}"]
+    argv = [sys.executable, "-m", "trainer_plugins", "plan", config, *options]
+    rows = json.loads(subprocess.run(argv, capture_output=True, check=True).stdout)["modes"]
+    return next(row["step_seconds"] for row in rows if row["name"] == f"{mode.in_plan} + recompute")
 
 
 def released_package(settings: Settings) -> str:
@@ -60,8 +80,9 @@ def released_package(settings: Settings) -> str:
 def run(settings: Settings) -> Table:
     table, package = Table("Simulation: the busy share of the reference job"), released_package(settings)
     for mode in MODES:
-        ours = shares(mode, settings, None, steps=2)
-        before = shares(mode, settings, package, steps=1)[0] if mode.released else None
+        found = timed(mode, settings, None, steps=2)
+        ours, error = found["shares"], planned_seconds(mode, settings) / found["seconds"][-1] - 1
+        before = timed(mode, settings, package, steps=1)["shares"][0] if mode.released else None
         table.rows.append(
             {
                 "Mode": mode.name,
@@ -71,7 +92,8 @@ def run(settings: Settings) -> Table:
                 RELEASE: f"{before:.3f}" if before else "",
                 "Target": f"{mode.target:.2f}",
                 "Result": "met" if min(ours) >= mode.target else "**missed**",
+                "Error of `plan`'s step time": f"{error:+.1%}",
             }
         )
-        table.measurements.append({"Mode": mode.name, "shares": ours, RELEASE: before})
+        table.measurements.append({"Mode": mode.name, **found, RELEASE: before, "plan_error": error})
     return table

@@ -20,9 +20,10 @@ def run(settings: Settings) -> Table:
         "`--offload_optimizer --offload_ratio 0.5`": {**offload, "offload_ratio": 0.5},
         "`--offload_optimizer`": offload,
         "`--offload_optimizer --offload_gradients`": gradients,
-        "`--offload_optimizer --offload_gradients --offload_dir`": {
-            **gradients,
-            "offload_dir": str((settings.output / "disk").absolute()),
+        "`--offload_parameters --offload_activations`": {
+            **offload,
+            "offload_parameters": True,
+            "offload_activations": True,
         },
     }
     log = settings.output / "capacity.log"
@@ -31,7 +32,7 @@ def run(settings: Settings) -> Table:
         table.rows.append(
             {
                 "Mode": mode,
-                "Layers": str(result["layers"]),
+                "Layers": str(result["layers"]) + ("" if result["is_largest"] else " or more"),
                 "Parameters": f"{result['parameters'] / 1e6:.1f}M",
                 "Over stock": f"{result['parameters'] / results[0]['parameters']:.1f}x",
                 "Small Llama's peak, bytes a parameter": f"{result['small_llama_peak_bytes_per_parameter']:.2f}",

@@ -48,7 +48,9 @@ def save(model: PretrainedModel, source: Path, args: TrainingArguments) -> Path:
     """Writes the model with the tokenizer of `source`. `Trainer.save_model` would also pickle the arguments."""
     folder = Path(args.output_dir) / "model"
     # Merged adapters are left out here, since `LoRAModel.restore_original_model` would give every layer a bias.
-    weights = {key: weight for key, weight in model.state_dict().items() if ".lora_" not in key}
+    weights = model.state_dict()
+    for key in [key for key in weights if ".lora_" in key]:
+        del weights[key]
     model.save_pretrained(str(folder), state_dict=weights)
     if not folder.samefile(source):
         for pattern in TOKENIZER_FILES:

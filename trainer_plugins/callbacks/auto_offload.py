@@ -5,15 +5,19 @@ from dataclasses import replace
 
 from paddle.nn import Layer
 
-from trainer_plugins.compat import collectives, devices, layers, optimizers, tensors, versions
+from trainer_plugins.callbacks.base import ours
+from trainer_plugins.compat import collectives, devices, layers, optimizers, tensors, trainers, versions
+from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.planning import fitting
 from trainer_plugins.planning.compact import EXACT
 from trainer_plugins.planning.fitting import Choices
-from trainer_plugins.planning.placement import Offload
+from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB, Offload
 from trainer_plugins.sizes import parse_size
+from trainer_plugins.training.auto_fit import AutoFit
 from trainer_plugins.training.run import Run
 
+Attach = Callable[[Offload], Run | None]
 _RATIOS_FOR_A_SMALL_HOST = (0.9, 0.75, 0.5, 0.25, 0.0)
 
 
@@ -24,7 +28,25 @@ def budget_of(size: str | int | None) -> int | None:
         raise ValueError(f"--offload_device_memory (device_memory): {error}") from None
 
 
-def agreed_budget(wanted: int | None) -> int:
+def begin(
+    given: Offload, wanted_budget: int | None, loop: Caller, optimizer: AnyOptimizer, attach: Attach
+) -> AutoFit | None:
+    trainer, args, budget = loop.owner, loop.owner.args, _agreed_budget(wanted_budget)
+    if (bucket := getattr(args, "optimizer_bucket_mb", DEFAULT_BUCKET_MB)) != DEFAULT_BUCKET_MB:
+        given = replace(given, bucket_mb=given.bucket_mb or bucket)
+    allowed = _choices(
+        given,
+        trainer.model,
+        optimizer,
+        budget,
+        keeps_state=getattr(args, "offload_optimizer", False) and not getattr(args, "_has_implied_offload", False),
+        has_own_ranks=any(callback.flag == "auto_dp" for callback in ours(loop)),
+    )
+    run, loader = _attach_safest(allowed, attach), trainer.callback_handler.train_dataloader
+    return AutoFit(run, allowed, budget, loader=loader, other_models=trainers.other_models(trainer)) if run else None
+
+
+def _agreed_budget(wanted: int | None) -> int:
     budget = min(wanted or devices.capacity(), fitting.default_budget(devices.capacity()))
     return min(collectives.of_all_ranks(budget))
 
@@ -33,7 +55,7 @@ def can_stream(*, has_own_ranks: bool) -> bool:
     return not versions.is_paddle_2() and (has_own_ranks or collectives.world_size() == 1)
 
 
-def choices(
+def _choices(
     given: Offload, model: Layer, optimizer: AnyOptimizer, budget: int, *, keeps_state: bool, has_own_ranks: bool
 ) -> Choices:
     """What the user has asked for stays. With `keeps_state` that includes the whole state."""
@@ -51,7 +73,7 @@ def choices(
     return Choices(most, given, given.ratio if is_fixed else None)
 
 
-def start(allowed: Choices, attach: Callable[[Offload], Run | None]) -> Run | None:
+def _attach_safest(allowed: Choices, attach: Attach) -> Run | None:
     """Attaches the placement that leaves the most room on the device, of those that the host can hold."""
     in_ram = replace(allowed.most, directory=None)
     smaller = [replace(in_ram, ratio=ratio) for ratio in _RATIOS_FOR_A_SMALL_HOST if allowed.fixed_ratio is None]

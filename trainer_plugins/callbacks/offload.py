@@ -14,7 +14,7 @@ from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.compat.trainer_types import Arguments, Control, State
 from trainer_plugins.passes import hosting
-from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB, Offload, Placement, expanded
+from trainer_plugins.planning.placement import Offload, Placement, expanded
 from trainer_plugins.training.auto_fit import AutoFit
 from trainer_plugins.training.run import Run, run_of
 
@@ -91,21 +91,8 @@ class OffloadCallback(StepCallback):
             finally:
                 self._trying = None
 
-        given, budget = self._asked_for(args), auto_offload.agreed_budget(self._wanted_budget(args))
-        if (bucket := getattr(args, "optimizer_bucket_mb", DEFAULT_BUCKET_MB)) != DEFAULT_BUCKET_MB:
-            given = replace(given, bucket_mb=given.bucket_mb or bucket)
-        choices = auto_offload.choices(
-            given,
-            model,
-            optimizer,
-            budget,
-            keeps_state=getattr(args, "offload_optimizer", False) and not getattr(args, "_has_implied_offload", False),
-            has_own_ranks=any(callback.flag == "auto_dp" for callback in ours(loop)),
-        )
-        if run := auto_offload.start(choices, attach):
-            loader, others = loop.owner.callback_handler.train_dataloader, trainers.other_models(loop.owner)
-            self._fit = AutoFit(run, choices, budget, loader=loader, other_models=others)
-        return run
+        self._fit = auto_offload.begin(self._asked_for(args), self._wanted_budget(args), loop, optimizer, attach)
+        return self._fit.run if self._fit else None
 
     def _start(self, args: Arguments, optimizer: AnyOptimizer, model: Layer | None, loop: Caller | None) -> Run | None:
         self._fit = None

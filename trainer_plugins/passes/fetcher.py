@@ -10,6 +10,9 @@ from trainer_plugins.passes.forecast import Forecast
 from trainer_plugins.planning.depths import ahead
 from trainer_plugins.weights.fetched import Fetched
 
+_IN_A_PASS = "Add --offload_activations or --recompute, or use a smaller batch."
+_FOR_THE_USER = "Each weight that your code refers to stays on the device: keep `weight.cpu()` or its name instead."
+
 
 class Peers(Protocol):
     """Whoever a source needs, and who may need this process in turn."""
@@ -50,12 +53,12 @@ class Fetcher:
             wanted = dict.fromkeys([*missing, *self._forecast.coming(self._ahead)])
             with devices.stage("fetch weights"):
                 self.cancel(keep=wanted)
-                self._bring(missing, wanted)
+                self._bring(missing, wanted, _IN_A_PASS)
 
     def for_user(self, needed: Fetched, name: str) -> None:
         if not needed.is_present:
             with self.peers.touching(name):
-                self._bring([needed], [needed])
+                self._bring([needed], [needed], _FOR_THE_USER)
 
     def end_pass(self) -> None:
         self._forecast.end_pass()
@@ -66,7 +69,7 @@ class Fetcher:
             del self._arriving[fetched]
             fetched.cancel()
 
-    def _bring(self, needed: list[Fetched], wanted: Iterable[Fetched]) -> None:
+    def _bring(self, needed: list[Fetched], wanted: Iterable[Fetched], remedy: str) -> None:
         if new := [fetched for fetched in wanted if not fetched.is_present and fetched not in self._arriving]:
             started: list[Fetched] = []
             with self.peers.batch():
@@ -76,7 +79,7 @@ class Fetcher:
                     except MemoryError as error:
                         if fetched in needed:
                             self._arriving.update(dict.fromkeys(started if isinstance(self.peers, Alone) else ()))
-                            raise _no_room(fetched) from error
+                            raise _no_room(fetched, remedy) from error
                         break  # it can wait until it is needed
                     started.append(fetched)
             self._arriving.update(dict.fromkeys(started))
@@ -85,9 +88,8 @@ class Fetcher:
             fetched.wait()
 
 
-def _no_room(fetched: Fetched) -> MemoryError:
+def _no_room(fetched: Fetched, remedy: str) -> MemoryError:
     return MemoryError(
         f"The device has no room for {fetched.params[0].name}, of {size_text(fetched.size)}, beside the "
-        f"{size_text(devices.live_bytes())} that it holds. Add --offload_activations or --recompute, or use a smaller "
-        "batch."
+        f"{size_text(devices.live_bytes())} that it holds. {remedy}"
     )

@@ -32,7 +32,7 @@ class AutoFit:
         self, run: Run, choices: Choices, budget: int, *, loader: Iterable[object], other_models: Sequence[Layer]
     ) -> None:
         assert run.placement.offload
-        self._run, self._choices, self._budget, self._other_models = run, choices, budget, other_models
+        self.run, self._choices, self._budget, self._other_models = run, choices, budget, other_models
         self._safest = self._chosen = run.placement.offload
         self._lookahead = Lookahead(loader, run.until_the_end)
         self._fitting: Fitting | None = None  # None while a step is being measured
@@ -43,24 +43,24 @@ class AutoFit:
         batch = self._lookahead.largest(args.gradient_accumulation_steps)
         if self._fitting and any(collectives.of_all_ranks(not self._still_fits(batch, self._fitting))):
             self._fitting, self._chosen = None, self._safest
-        if self._chosen != self._run.placement.offload:
+        if self._chosen != self.run.placement.offload:
             self._move(self._chosen)
-        self._run.prepare()
+        self.run.prepare()
         if self._fitting is None:
             self._batch, self._saved = batch, 0
             gc.collect()  # or an earlier model's remains would count
             devices.restart_peak()
 
     def after_backward(self) -> None:
-        if self._run.activations:
-            self._saved = max(self._saved, self._run.activations.take_sent_bytes())
+        if self.run.activations:
+            self._saved = max(self._saved, self.run.activations.take_sent_bytes())
 
     def after_step(self, args: Arguments) -> None:
         if self._fitting is None:
             self._choose(args)
 
     def _still_fits(self, batch: Batch, fitting: Fitting) -> bool:
-        if self._run.step and self._run.step.blueprint.is_outdated():
+        if self.run.step and self.run.step.blueprint.is_outdated():
             return False
         if self._chosen == self._safest:  # no placement makes more room, and a longer batch frees none
             return True
@@ -75,7 +75,7 @@ class AutoFit:
         return fitting.need(self._chosen, max(1, batch.times(fitting.measured.batch))) <= fitting.budget
 
     def _choose(self, args: Arguments) -> None:
-        planned = self._run.prepare().blueprint.plan
+        planned = self.run.prepare().blueprint.plan
         host_room = host.memory().available // host.local_ranks() + footprint.peak(planned).host
         own = self._measure(args), self._budget - self._excess, host_room
         measurements, budgets, host_rooms = zip(*collectives.of_all_ranks(own), strict=True)
@@ -83,7 +83,7 @@ class AutoFit:
         self._fitting, self._known_to_fit = Fitting(planned, measured, min(budgets)), measured.batch
         chosen = self._fitting.fastest(self._choices, min(host_rooms))
         self._chosen = chosen or self._safest
-        logger.info(_table(self._fitting, self._chosen, self._run.placement.bucket_bytes))
+        logger.info(_table(self._fitting, self._chosen, self.run.placement.bucket_bytes))
         if chosen is None and footprint.stored(planned).device + measured.others + measured.working > min(budgets):
             logger.warning(
                 "--offload_auto: even this placement needs more than %s. Add --recompute, or use a smaller batch.",
@@ -91,7 +91,7 @@ class AutoFit:
             )
 
     def _measure(self, args: Arguments) -> Measurement:
-        run, peak = self._run, devices.recent_peak_bytes()
+        run, peak = self.run, devices.recent_peak_bytes()
         planned, lasting = run.prepare().blueprint.plan, devices.live_bytes()
         largest = max(planned.specs, key=lambda spec: spec.size)
         tokens = self._batch.rows * self._batch.length
@@ -117,8 +117,8 @@ class AutoFit:
 
     def _move(self, offload: Offload) -> None:
         for model in self._other_models if offload.parameters else ():
-            hosting.stream(model, self._run.link)
-        self._run.relocate(offload)
+            hosting.stream(model, self.run.link)
+        self.run.relocate(offload)
         for model in () if offload.parameters else self._other_models:
             hosting.to_device(model)
 

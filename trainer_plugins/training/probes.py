@@ -25,8 +25,9 @@ def speeds(link: Link, tokens: int, width: int, dtype: str) -> Speeds:
         paddle.device.synchronize()
 
     copying = fastest(lambda: link.upload([(weights, source)], link.mark()).wait())
-    reading = fastest(lambda: squared_norms(np.array([source.data_ptr()]), np.array([width**2]), dtype))
     size = width**2 * dtypes.itemsize(dtype)
+    rows = source.data_ptr() + np.arange(0, size, size // width)
+    reading = fastest(lambda: squared_norms(rows, np.full(width, width), dtype))
     return Speeds(flops=2 * tokens * width**2 / fastest(multiply), link=size / copying, host=size / reading)
 
 

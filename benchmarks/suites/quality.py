@@ -1,0 +1,90 @@
+"""Held-out results with 16 and 8 bits of state, beside 32 on the same seed and data. It draws their curves."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from pathlib import Path
+from statistics import mean
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+
+from benchmarks.contenders import emulated
+from benchmarks.report import Table
+from benchmarks.settings import Settings
+
+BITS, POINTS, PICTURE = (32, 16, 8), 5, Path("docs/quality.png")
+Curves = dict[str, list[float]]  # by metric, at even intervals
+
+
+class Task(NamedTuple):
+    name: str
+    example: str | None
+    steps: int
+    seeds: tuple[int, ...]
+    tolerance: float
+    options: tuple[str, ...] = ()
+
+
+TASKS = [
+    Task("Small Llama from scratch", None, 1000, (1, 2, 3), 0.01),
+    Task("SmolLM2-135M", "finetune_causal_lm.py", 100, (1,), 0.005, ("--sequence_length=64",)),
+    Task("DistilBERT classifier", "classify_text.py", 60, (1, 2, 3), 0.005, ("--sequence_length=32",)),
+]
+
+
+def curves(task: Task, bits: int, seed: int, settings: Settings) -> Curves:
+    if task.example is None:
+        job = {"bits": bits, "seed": seed, "steps": task.steps}
+        return {"loss": emulated.call("learning:curve", settings.output / "quality.log", **job)}
+    with tempfile.TemporaryDirectory() as folder:
+        flags = {"output_dir": folder, "seed": seed, "max_steps": task.steps, "save_steps": task.steps}
+        flags |= {"evaluation_strategy": "steps", "eval_steps": task.steps // POINTS, "offload_state_bits": bits}
+        argv = [sys.executable, f"examples/{task.example}", "--offload_optimizer", *task.options]
+        argv += [f"--{name}={value}" for name, value in flags.items()]
+        one_core = os.environ | {"LOKY_MAX_CPU_COUNT": "1"}
+        subprocess.run(argv, env=one_core, capture_output=True, check=True, timeout=emulated.TIME_LIMIT_SECONDS)
+        state = json.loads(Path(folder, f"checkpoint-{task.steps}", "trainer_state.json").read_text())
+    logs = [log for log in state["log_history"] if "eval_loss" in log]
+    return {name: [log[f"eval_{name}"] for log in logs] for name in ("loss", "accuracy") if f"eval_{name}" in logs[0]}
+
+
+def run(settings: Settings) -> Table:
+    table = Table("Held-out results with `--offload_state_bits`, in fp32 on the CPU")
+    jobs = [(task, bits, seed) for task in TASKS for bits, seed in product(BITS, task.seeds)]
+    with ThreadPoolExecutor(settings.threads) as pool:
+        found = dict(zip(jobs, pool.map(lambda job: curves(*job, settings), jobs), strict=True))
+    for task, bits in product(TASKS, BITS):
+        ours, exact = ([found[task, width, seed] for seed in task.seeds] for width in (bits, 32))
+        changes = [one["loss"][-1] / other["loss"][-1] - 1 for one, other in zip(ours, exact, strict=True)]
+        accuracies, spread = ([one["accuracy"][-1] for one in runs if "accuracy" in one] for runs in (ours, exact))
+        is_met = abs(mean(changes)) <= task.tolerance and (not spread or min(spread) <= mean(accuracies) <= max(spread))
+        table.rows.append(
+            {
+                "Task": task.name,
+                "Bits": str(bits),
+                "Loss, mean": f"{mean(one['loss'][-1] for one in ours):.4f}",
+                "Beside 32 bits, by seed": ", ".join(f"{change:+.2%}" for change in changes) * (bits != 32),
+                "Accuracy, by seed": ", ".join(f"{accuracy:.3f}" for accuracy in accuracies),
+                "Result of the mean": ("met" if is_met else "**missed**") * (bits != 32),
+            }
+        )
+        table.measurements.append({"Task": task.name, "Bits": bits, "curves": ours})
+    draw(found)
+    return table
+
+
+def draw(found: dict[tuple[Task, int, int], Curves]) -> None:
+    figure = Figure(figsize=(11, 3), layout="constrained")
+    for task, axes in zip(TASKS, figure.subplots(1, len(TASKS)), strict=True):
+        steps = [task.steps * (point + 1) // POINTS for point in range(POINTS)]
+        for bits, style in zip(BITS, ("-o", "--s", ":^"), strict=True):
+            losses = zip(*(found[task, bits, seed]["loss"] for seed in task.seeds), strict=True)
+            axes.plot(steps, list(map(mean, losses)), style, markersize=4, label=f"{bits} bits")
+        axes.set(title=task.name, xlabel="step", ylabel="held-out loss, mean of the seeds")
+        axes.legend(frameon=False)
+    figure.savefig(PICTURE, dpi=110)
