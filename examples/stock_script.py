@@ -2,7 +2,7 @@
 
     python examples/stock_script.py --output_dir output/stock_script --device cpu --max_steps 20
 
-Import `Trainer` and `TrainingArguments` from `trainer_plugins` instead, and it takes `--offload_optimizer` too.
+Start it with `python -m trainer_plugins run`, and it takes `--offload_optimizer` and the other flags too.
 """
 
 # ruff: noqa: I001
