@@ -15,6 +15,7 @@ MODES = {
     "device update": OFFLOAD | {"offload_update": "device"},
     "half offloaded": OFFLOAD | {"offload_ratio": 0.5},
     "flatten": FLATTEN,
+    "streamed": OFFLOAD | {"offload_parameters": True, "offload_activations": True},
     "everything": OFFLOAD | FLATTEN | {"offload_gradients": True, "offload_dir": "scratch", "auto_dp": True},
 }
 
@@ -50,6 +51,10 @@ def test_flags_give_the_stock_result(package, mode):
     assert_close(outcome(found), outcome(train(package, "stock")))
 
 
+def test_the_automatic_fit_gives_the_stock_result(package):
+    assert_close(outcome(train(package, "ours", {"offload_auto": True})), outcome(train(package, "stock")))
+
+
 @pytest.mark.parametrize("by", ["flags", "callbacks"])
 def test_the_stock_trainer_takes_flags_and_callbacks(package, by):
     seen = set()
@@ -82,7 +87,7 @@ def test_the_trainers_own_optimizers(package, optim):
 
 
 @pytest.mark.parametrize("form", ["default", "unified"])
-@pytest.mark.parametrize("mode", ["offload", "everything"])
+@pytest.mark.parametrize("mode", ["offload", "everything", "streamed"])
 def test_checkpoints_pass_both_ways(package, mode, form):
     run = partial(train, package, save_strategy="steps", save_steps=2, **runs.FORMATS[package][form])
     expected = outcome(run("stock"))
