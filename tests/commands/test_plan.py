@@ -153,7 +153,6 @@ BATCH = (*BUCKET, "--sequence-length", "128", "--batch-size", "2")
 )
 def test_with_activations(npu, tmp_path, config, name, argv):
     row, found = planned_and_measured(config, name, (*BATCH, *argv), tmp_path / "run")
-    print("RATIO", name, argv, row["device_bytes"] / 2**20, found["device_bytes"] / 2**20)
     assert row["device_bytes"] == pytest.approx(found["device_bytes"], rel=0.1)
 
 

@@ -227,12 +227,56 @@ def test_saving_resuming_and_what_comes_after(tmp_path, unified):
         trainer.save_model(str(tmp_path / "final"))
         saved = transformers.AutoModelForCausalLM.from_pretrained(str(tmp_path / "final"))
         assert_close(weights(saved), weights(copy.deepcopy(trainer.model)), 0)
-        assert bool(hosting.hosted_bytes(trainer.model)) == bool(own)
+        assert bool(hosting.all_hosted(trainer.model)) == bool(own)
         return outcome(trainer) | {"loss": np.array(trainer.evaluate()["eval_loss"])}
 
     expected = after("stock", llama)
     assert_close(after("ours", hosted(llama), **STREAMED), expected)
     assert_close(after("resumed", hosted(llama), tmp_path / "ours" / "checkpoint-2", **STREAMED), expected)
+
+
+class Table(nn.Layer):
+    def __init__(self, kind, hand_out):
+        super().__init__()
+        self.hand_out = hand_out
+        if kind == "buffer":
+            self.register_buffer("values", paddle.rand([24, 256]))
+        else:
+            self.values = self.create_parameter([24, 256])
+            self.values.stop_gradient = kind == "frozen"
+
+    def forward(self):
+        return self.hand_out(self.values)
+
+
+class UsesTable(nn.Layer):
+    def __init__(self, kind, hand_out):
+        super().__init__()
+        paddle.seed(7)
+        self.embedding, self.table, self.head = nn.Embedding(64, 256), Table(kind, hand_out), nn.Linear(256, 64)
+
+    def forward(self, input_ids, labels):
+        table = self.table()
+        return (nn.functional.cross_entropy(self.head(self.embedding(input_ids) * table), labels),)
+
+
+ALL_OF_IT = {
+    "a slice": lambda values: values[:24, :],
+    "an ellipsis": lambda values: values[...],
+    "detach": lambda values: values.detach(),
+    "a cast to its own type": lambda values: values.astype("float32"),
+    "contiguous": lambda values: values.contiguous(),
+}
+
+
+@pytest.mark.parametrize("how", ALL_OF_IT)
+@pytest.mark.parametrize("kind", ["buffer", "frozen", "trained"])
+def test_a_layer_hands_out_all_of_its_table(tmp_path, kind, how):
+    """As rotary tables do when a row is as long as they are."""
+    model = partial(UsesTable, kind, ALL_OF_IT[how])
+    expected = trained(tmp_path, model, trainer_class=StockTrainer)
+    for flags in (STREAMED, {"offload_parameters": True}):
+        assert_close(trained(tmp_path, hosted(model), **flags), expected)
 
 
 def test_a_gradient_by_paddle_grad():

@@ -101,10 +101,12 @@ class Job:
         matrices = [weight.size * element for weight in self.shape.weights if weight.takes_adapter]
         matrix, head = max(matrices), model.logits * model.hidden * element
         is_fetched = mode.parameters or mode.level == 3
-        in_loss = head * is_trained + (head + ahead(matrices)) * is_fetched
+        in_loss = head * (is_trained and not mode.activations) + (head + ahead(matrices)) * is_fetched
         in_layer = matrix * is_trained * (1 + (mode.gradients or is_fetched))
-        if is_fetched:  # a layer that is recomputed has all its weights at once, beside those of the one before
-            in_layer += ahead(matrices) + (2 * sum(matrices) // model.layers if mode.recompute else matrix)
+        if is_fetched and mode.recompute:  # the layer has all its weights at once, beside those of the one before
+            in_layer += ahead(matrices) + 2 * sum(matrices) // model.layers
+        elif is_fetched:  # offloaded activations peak in attention, between two products with weights
+            in_layer += ahead(matrices) + matrix * (not mode.activations)
         return max(saved.in_loss + in_loss, saved.in_layer + in_layer)
 
     def _saving_bytes(self, mode: Mode, planned: Plan) -> int:

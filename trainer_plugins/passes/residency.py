@@ -10,7 +10,7 @@ from typing import TypeVar
 import paddle
 from paddle.nn import Layer
 
-from trainer_plugins.compat import absence, callers, grads, interception, layer_hooks, layers
+from trainer_plugins.compat import absence, callers, grads, interception, layer_hooks, layers, references
 from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.interception import Effect, ValueKeeper
 from trainer_plugins.compat.tensors import Tensor
@@ -41,6 +41,7 @@ class Residency(PassListener, ValueKeeper):
         self.everything: dict[Fetched, None] = {}
         self.fetcher, self._lending = Fetcher(self.everything), Lending()
         self._of_tensor: dict[int, Fetched] = {}  # by `id`
+        self._of_twin: dict[int, Fetched] = {}
         self._own: dict[Layer, list[Fetched]] = {}
         self._layers_using: Counter[Fetched] = Counter()
         self._running: list[_Running] = []
@@ -135,6 +136,7 @@ class Residency(PassListener, ValueKeeper):
         self._is_in_layer()
         used = self._running.pop().used
         self._use(self._fetched(outputs))  # the layer may have returned a parameter itself
+        self._use([f for output in outputs if (f := self._of_twin.get(id(output))) and f in self.everything])
         if paddle.is_grad_enabled():
             self._recomputed.update(used if self._is_backward else ())
             self._until_step.update(() if outputs else used)  # they are in an object that we cannot look into
@@ -180,11 +182,18 @@ class Residency(PassListener, ValueKeeper):
                 fetched.expect(tensor, Effect.SHARES)
             if result is tensor and effect is Effect.READS:
                 self._lending.returned.append(fetched)
-            elif effect is Effect.SHARES and isinstance(result, Tensor) and result is not tensor:
-                weakref.finalize(result, self._hold(tensor))  # `detach` gives no view, but the same tensor
+            elif isinstance(result, Tensor) and result is not tensor:
+                if effect is Effect.SHARES or references.are_one(result, tensor):
+                    self._follow(result, tensor)
             return result
         finally:
             let_go()
+
+    def _follow(self, twin: Tensor, tensor: Tensor) -> None:
+        """`detach`, and a slice that leaves nothing out, give no view but a second Python object for the tensor."""
+        self._of_twin[id(twin)] = self._of_tensor[id(tensor)]
+        weakref.finalize(twin, self._of_twin.pop, id(twin), None)
+        weakref.finalize(twin, self._hold(tensor))
 
     def read(self, tensor: Tensor, start: int, length: int) -> Tensor:
         return self._of_tensor[id(tensor)].read(tensor, start, length)

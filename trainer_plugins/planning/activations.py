@@ -36,12 +36,15 @@ def activations(
     scores = 0 if flash else model.heads * length
     if model.is_decoder:  # norms and the softmax work in fp32
         layer = 8 * hidden + element * (5 * hidden + 3 * model.query) + 3 * inner + scores * (4 + 2 * is_half)
-        temporaries = max(12 * scores - inner, 2 * inner)
+        temporaries = max(10 * scores - 3 * inner if recompute else 12 * scores - inner, 2 * inner)
+        in_attention = 15 * (scores + hidden)  # all that its backward pass has at once
     else:  # with the masks of dropout
         layer = 2 * hidden + 8 * element * hidden + 2 * inner + scores * (2 * element + 1)
-        temporaries = 2 * inner
+        temporaries, in_attention = 2 * inner, 0
     kept = model.layers * (element * hidden if recompute else layer)
-    in_loss = model.logits * (8 + 2 * is_half + 4 * offloaded) + 8 * hidden
-    in_layer = temporaries + (layer if recompute else layer // 2 if offloaded else 0)
+    in_loss = model.logits * (8 + 2 * is_half) + 8 * hidden
+    in_layer = temporaries + layer * recompute
+    if offloaded and not recompute:
+        in_layer = max(in_attention, 2 * inner + layer // 2)
     tokens, staying = rows * length, kept * (not offloaded)
     return Activations(tokens * (staying + in_loss), tokens * (staying + in_layer), tokens * kept * offloaded)
