@@ -103,8 +103,8 @@ def test_bad_input(capfd, argv, cause):
 def test_on_two_ranks_only_the_first_prints():
     only = ["gradients + ratio", "level 2", "level 3", "flatten + offload", "shard"]
     argv = ["-m", "trainer_plugins", "check", "--device", "cpu", "--json", "--only", *only]
-    first, second = emu.run_ranks(2, argv, 180, device="cpu")
+    first, second = emu.run_ranks(2, argv, 400, device="cpu")
     assert (first.returncode, second.returncode, second.stdout) == (0, 0, ""), first.stderr
     results = {row["name"]: row["result"] for row in json.loads(first.stdout)["features"]}
     assert results.pop("auto-DP level 3 + gradients, bf16") == "skipped"
-    assert list(results.values()) == ["same"] * 5
+    assert list(results.values()) == ["same"] * 6

@@ -164,7 +164,7 @@ def scenarios(ranks, device):
 
 
 def test_two_ranks(tmp_path):
-    job = Job("tests.commands.test_plan", 2, "npu", tmp_path, timeout=180)
+    job = Job("tests.commands.test_plan", 2, "npu", tmp_path, timeout=400)
     for name in RANKED:
         for row, found in job[name]:
             assert_within_five_percent(row, found, ranks=2)

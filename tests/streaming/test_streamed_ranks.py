@@ -67,7 +67,7 @@ def ends_without_room(folder):
     finally:
         capped.__exit__(None, None, None)
     assert_close(weights(trainer.model), expected, 0)
-    return hosting.hosted_bytes(trainer.model)
+    return sum(one.size for one in hosting.all_hosted(trainer.model))
 
 
 def scenarios(ranks, device):

@@ -182,9 +182,9 @@ class Residency(PassListener, ValueKeeper):
                 fetched.expect(tensor, Effect.SHARES)
             if result is tensor and effect is Effect.READS:
                 self._lending.returned.append(fetched)
-            elif isinstance(result, Tensor) and result is not tensor:
-                if effect is Effect.SHARES or references.are_one(result, tensor):
-                    self._follow(result, tensor)
+            is_new = isinstance(result, Tensor) and result is not tensor
+            if is_new and (effect is Effect.SHARES or references.are_one(result, tensor)):
+                self._follow(result, tensor)
             return result
         finally:
             let_go()

@@ -29,7 +29,9 @@ def check_room(blueprint: Blueprint, *, final: bool) -> None:
     present = slots.StateTables(blueprint.optimizer).contents().values()
     held = sum(tensors.size(t) for t in present if isinstance(t, Tensor) and t.is_dense() and tensors.on_host(t))
     if blueprint.model and placement.offloads_parameters:
-        held += sum(one.size for one in hosting.all_hosted(blueprint.model) if not one.is_on_disk)
+        planned = {spec.name for spec in blueprint.plan.specs}  # buffers are in neither figure
+        in_ram = [one for one in hosting.all_hosted(blueprint.model) if not one.is_on_disk]
+        held += sum(one.size for one in in_ram if one.params[0].name in planned)
     needed, available = wanted // shares * local_ranks(), host.memory().available + held * local_ranks()
     if needed > available and placement.offloads_parameters:
         raise MemoryError(
