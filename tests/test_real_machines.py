@@ -189,3 +189,30 @@ def test_the_profiler_shows_each_stage(npu, tmp_path):
         train(tmp_path, offload_gradients=True, max_steps=1)
     trace = path.read_text()
     assert all(f"trainer_plugins: {stage}" in trace for stage in ("send gradient", "clip", "update"))
+
+
+SLOW_EXIT = """
+import ctypes, os, sys, time
+from pathlib import Path
+
+libc, signal = ctypes.CDLL(None), Path(sys.argv[1])
+if os.environ["PADDLE_TRAINER_ID"] == "0":  # these run in reverse, after the destructors of all that is loaded below
+    libc.strdup.restype = ctypes.c_void_p
+    libc.__cxa_atexit(libc.sleep, ctypes.c_void_p(3), None)
+    libc.__cxa_atexit(libc.unlink, ctypes.c_void_p(libc.strdup(bytes(signal))), None)
+
+from trainer_plugins.compat import collectives
+
+signal.touch()
+collectives.world().numbers(0)
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(collectives.world().group))  # as a trainer that is never freed does
+if collectives.world().rank == 1:
+    while signal.exists():
+        time.sleep(0.02)
+    os._exit(0)
+"""
+
+
+def test_a_peer_may_hang_up_while_the_first_rank_exits(tmp_path):
+    ended = emu.run_ranks(2, ["-c", SLOW_EXIT, tmp_path / "running"], 120, device="cpu")
+    assert [process.returncode for process in ended] == [0, 0], ended[0].stderr[-2000:]

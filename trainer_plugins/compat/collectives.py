@@ -16,7 +16,7 @@ import paddle.distributed as dist
 from paddle.base import core
 
 from trainer_plugins import dtypes
-from trainer_plugins.compat import devices, gates, tensors
+from trainer_plugins.compat import devices, gates, store_exit, tensors
 from trainer_plugins.compat.tensors import Tensor
 
 _finished: deque[object] = deque(maxlen=1024)  # on a custom device, the host waits for a task that it destroys
@@ -147,6 +147,8 @@ def world() -> Ranks:
         return Ranks((0,), None)
     if not dist.is_initialized():
         dist.init_parallel_env()
+    if dist.get_rank() == 0:
+        store_exit.rehearse_hang_ups(store_exit.global_store())
     return Ranks(tuple(range(world_size())), dist.collective._get_global_group())
 
 
@@ -189,6 +191,8 @@ def _gloo_group(members: tuple[int, ...]) -> Any:
         port = probe.getsockname()[1]
     host, port = world().objects([host, port])[members[0]]
     store = core.TCPStore(host, port, rank == 0, len(members))
+    if rank == 0:
+        store_exit.rehearse_hang_ups(f"{host}:{port}")
     number = dist.collective._new_ring_id()
     group = dist.communication.group.Group(
         rank, number, list(members), core.ProcessGroupGloo.create(store, rank, len(members), number)
