@@ -52,11 +52,6 @@ def owners_of_tensor(tensor: Tensor) -> int:
     return _owners(id(tensor) + object.__basicsize__)
 
 
-def are_one(first: Tensor, second: Tensor) -> bool:
-    """Whether two Python objects stand for the same tensor."""
-    return native(first) == native(second)
-
-
 def owners_of_memory(tensor: Tensor) -> int:
     """The dense tensors over the same allocation, this one included."""
     return _owners(native(tensor) + MEMORY_POINTER)

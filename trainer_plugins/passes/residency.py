@@ -10,7 +10,7 @@ from typing import TypeVar
 import paddle
 from paddle.nn import Layer
 
-from trainer_plugins.compat import absence, callers, grads, interception, layer_hooks, layers, references
+from trainer_plugins.compat import absence, callers, grads, interception, layer_hooks, layers, tensors
 from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.interception import Effect, ValueKeeper
 from trainer_plugins.compat.tensors import Tensor
@@ -183,7 +183,7 @@ class Residency(PassListener, ValueKeeper):
             if result is tensor and effect is Effect.READS:
                 self._lending.returned.append(fetched)
             is_new = isinstance(result, Tensor) and result is not tensor
-            if is_new and (effect is Effect.SHARES or references.are_one(result, tensor)):
+            if is_new and (effect is Effect.SHARES or tensors.are_one(result, tensor)):
                 self._follow(result, tensor)
             return result
         finally:
