@@ -16,6 +16,8 @@ _REPEATS, _WIDEST = 3, 4096
 
 def speeds(link: Link, tokens: int, width: int, dtype: str) -> Speeds:
     """It draws no random numbers."""
+    link.worker.finish()  # the update of streamed weights would take most of the host's bandwidth
+    link.drain()
     width = min(width, _WIDEST)
     inputs, weights = paddle.zeros([tokens, width], dtype), paddle.zeros([width, width], dtype)
     source = link.staging.buffer("probe", width * width, dtype)[: width * width]
