@@ -297,3 +297,11 @@ def test_a_bad_option(capsys, argv):
     with pytest.raises(SystemExit):
         main(["plan", ".", "--device-memory", "1GB", *argv])
     assert f"{argv[1]!r} is not a" in capsys.readouterr().err
+
+
+def test_a_base_that_fits_but_for_its_rotary_tables_hardly_streams(tmp_path):
+    sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
+    heads = {"num_attention_heads": 28, "num_key_value_heads": 4, "max_position_embeddings": 131072}
+    argv = ("--device-memory", "24GB", "--sequence-length", "2048", "--lora-rank", "16")
+    flags = plan(tmp_path, {"model_type": "qwen2", **sizes, **heads}, *argv)["fastest"]["flags"]
+    assert float(flags[flags.index("--offload_ratio") + 1]) < 0.1

@@ -122,7 +122,10 @@ def _partly_streamed(job: Job, mode: Mode, options: argparse.Namespace) -> Mode 
     if not mode.parameters or mode.disk or mode.level in (1, 2):
         return None
     room = options.device_memory - options.reserve
-    ratio = smallest_ratio(lambda ratio: job.estimate(replace(mode, ratio=ratio)).device <= room)
+    unstreamed = replace(mode, ratio=0, parameters=False, gradients=False)  # its buffers are on the device too
+    ratio = smallest_ratio(
+        lambda ratio: job.estimate(replace(mode, ratio=ratio) if ratio else unstreamed).device <= room
+    )
     return replace(mode, ratio=ratio) if ratio and ratio < 1 else None
 
 
