@@ -9,18 +9,16 @@ import os
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import paddle
 from paddlenlp.trainer import Trainer
-from paddlenlp.transformers import LlamaForCausalLM
 
 from benchmarks.contenders import MAX_NORM
 from tests import emulated_device as emu
-from tests.support import SMALL, llama, make_trainer, parameter_count
-from trainer_plugins import on_host
+from tests.auto.caps import built
+from tests.support import SMALL, make_trainer, parameter_count
 
 Flags = dict[str, Any]
 STEPS = 2
@@ -34,21 +32,13 @@ def forked(function: Callable[..., Any], *args: Any) -> Any:
         return pool.submit(function, *args).result()
 
 
-def bfloat16_llama(layers: int, flags: Flags) -> LlamaForCausalLM:
-    """Built in bf16, as a checkpoint is loaded. In fp32 it would need 4 bytes a parameter before any training."""
-    paddle.set_default_dtype("bfloat16")
-    with on_host() if flags.get("offload_parameters") else nullcontext():
-        model = llama({**SMALL, "num_hidden_layers": layers})
-    paddle.set_default_dtype("float32")
-    return model
-
-
 def train(layers: int, flags: Flags) -> dict[str, int]:
     paddle.set_device("npu")
     with tempfile.TemporaryDirectory() as folder:
         trainer = make_trainer(
             folder,
-            partial(bfloat16_llama, layers, flags),
+            # In bf16, as a checkpoint is loaded. In fp32 it would need 4 bytes a parameter before any training.
+            partial(built, SMALL | {"num_hidden_layers": layers}, "bfloat16", flags.get("offload_parameters", False)),
             trainer_class=None if flags.get("offload_optimizer") else Trainer,
             max_steps=STEPS,
             max_grad_norm=MAX_NORM,
