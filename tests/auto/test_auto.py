@@ -33,8 +33,7 @@ SHALLOW = SMALL | {"num_hidden_layers": 4}  # 3.4M parameters, or 52 MiB in trai
 
 def room(size):
     """Beyond what earlier tests have left on the device."""
-    with emu.capped(0):
-        return devices.reserved_bytes() + size * MIB
+    return emu.release_cache() + size * MIB
 
 
 def placements(found):

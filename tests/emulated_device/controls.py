@@ -75,10 +75,16 @@ def ascend() -> Iterator[None]:
 @contextmanager
 def capped(bytes: int) -> Iterator[None]:
     """Limits the device's memory, tensors that already exist included. Past the limit, Paddle raises MemoryError."""
-    gc.collect()
-    _paddle_device().empty_cache()  # Paddle would hand out its cached memory without asking the device
+    release_cache()  # Paddle would hand out its cached memory without asking the device
     with _exchanged(_plugin().emu_exchange_capacity, checked_cap(bytes)):
         yield
+
+
+def release_cache() -> int:
+    """Returns the bytes that stay reserved: the allocator's chunks in which a tensor still lives."""
+    gc.collect()
+    _paddle_device().empty_cache()
+    return _paddle_device().memory_reserved(_device_id())
 
 
 def live_bytes() -> int:

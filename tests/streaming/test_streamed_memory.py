@@ -144,7 +144,7 @@ def test_too_little_host_memory(tmp_path, monkeypatch):
 @pytest.mark.parametrize("flag", ["offload_parameters", "offload_activations", "offload_auto"])
 def test_neither_a_step_nor_a_run_leaves_anything_behind(tmp_path, flag):
     def count_saves(**_):
-        saves.append(sum(isinstance(found, Saved) for found in gc.get_objects()))
+        saves.append(sum(type(found) is Saved for found in gc.get_objects()))
 
     saves = []
     gc.collect()

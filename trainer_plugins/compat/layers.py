@@ -63,12 +63,13 @@ def declared_size(shape: Any, dtype: Any) -> int:
     return math.prod(shape) * dtypes.itemsize(dtype_name(dtype))
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
+def tensors_in(value: Any, within: tuple[int, ...] = ()) -> Iterator[Tensor]:
+    """`value` is the user's: it may contain itself, or be a dead weak proxy, of which `isinstance` raises."""
+    if issubclass(kind := type(value), Tensor):
         yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+    elif issubclass(kind, (dict, list, tuple)) and id(value) not in within:
+        for item in value.values() if issubclass(kind, dict) else value:
+            yield from tensors_in(item, (*within, id(value)))
 
 
 def sparse_parameters(model: Layer) -> list[Tensor]:

@@ -24,11 +24,11 @@ def whole(layer_or_parameters: Layer | Tensor | Iterable[Layer | Tensor]) -> Abs
 def explain(error: BaseException) -> RuntimeError | None:
     """A better error, if this one comes of an operator that was given a parameter with no memory."""
     frames = [frame for frame, _ in walk_tb(error.__traceback__)]
-    if not frames or frames[-1].f_globals["__name__"].startswith("trainer_plugins."):
+    if not frames or frames[-1].f_globals["__name__"].startswith("trainer_plugins.") or not _is_of_an_operator(error):
         return None
     for frame in frames[:-4:-1]:
         for tensor in layers.tensors_in(list(frame.f_locals.values())):
-            if interception.keeper_of(tensor) and absence.is_absent(tensor) and _is_of_an_operator(error):
+            if interception.keeper_of(tensor) and absence.is_absent(tensor):
                 return RuntimeError(
                     f"An operator was given {tensor.name}, which has no memory while its layer is not running. Put "
                     "that code inside `with trainer_plugins.whole(layer_or_parameters):`."
