@@ -12,7 +12,6 @@ from tests import emulated_device as emu
 from tests.auto.caps import rows
 from tests.parallel.jobs import Job
 from tests.support import SMALL, Calls, llama, make_trainer, train
-from trainer_plugins.compat import devices
 
 pytestmark = pytest.mark.usefixtures("npu")
 

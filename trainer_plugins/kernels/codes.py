@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from numba import types
 
-from trainer_plugins.kernels.vectors import F16, F32, I8, I16, I32, Group, Vector
+from trainer_plugins.kernels.vectors import F16, F32, FROM_PAIRED, I8, I16, I32, TO_PAIRED, Group, Vector
 
 _INFINITE, _NAN = 0x7F80, 0x7FC0  # in bfloat16
 _LOWEST = 27 << 7  # 2**-100: far below any epsilon, and far above the denormal numbers, which are slow
@@ -34,14 +34,16 @@ def with_plain_nan(values: Vector) -> Vector:
 
 def load_float(group: Group, place: Place) -> Vector:
     if place.stored == types.float32:
-        return group.load(place.address, F32)
+        return group.load(place.address, F32).picked(TO_PAIRED)
     half = group.load(place.address, I16)
-    return _from_bfloat16(half) if place.stored == types.uint16 else half.cast("bitcast", F16).cast("fpext", F32)
+    if place.stored == types.uint16:
+        return _from_bfloat16(half)
+    return half.cast("bitcast", F16).cast("fpext", F32).picked(TO_PAIRED)
 
 
 def store_float(group: Group, place: Place, values: Vector) -> None:
     """In float32 or float16."""
-    is_wide = place.stored == types.float32
+    is_wide, values = place.stored == types.float32, values.picked(FROM_PAIRED)
     group.store(place.address, values if is_wide else values.cast("fptrunc", F16).cast("bitcast", I16))
 
 

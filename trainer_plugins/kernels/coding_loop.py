@@ -10,7 +10,7 @@ from trainer_plugins.kernels import codes, threads
 from trainer_plugins.kernels.codes import Place
 from trainer_plugins.kernels.elements import TOKENS
 from trainer_plugins.kernels.threads import claim, kernel
-from trainer_plugins.kernels.vectors import F32, I32, LANES, Group, Vector
+from trainer_plugins.kernels.vectors import I32, LANES, Group, Vector
 
 _HALF_A_STEP = -(2**31)  # as noise, it rounds to the nearest
 
@@ -27,8 +27,9 @@ def _coder(*, encodes: bool) -> Any:
                 found = (
                     codes.load_master(group, place) if is_master else codes.load_moment(group, place, signed=has_sign)
                 )
-                return group.store(plain, found)
-            values, noise = codes.with_plain_nan(group.load(plain, F32)), Vector.splat(builder, I32(_HALF_A_STEP))
+                return codes.store_float(group, Place(plain, types.float32), found)
+            values = codes.with_plain_nan(codes.load_float(group, Place(plain, types.float32)))
+            noise = Vector.splat(builder, I32(_HALF_A_STEP))
             if is_master:
                 codes.store_master(group, place, values, noise)
             else:

@@ -16,8 +16,20 @@ from trainer_plugins.kernels.vectors import F32, I32, LANES, Group, Vector
 
 OPERANDS = ("grad", "weight", "master", "upper", "m", "m_scales", "v", "v_scales", "largest", "largest_scales")
 _GOLDEN, _MIXER = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93)
+_ROOT_GUESS, _ROOT_STEP, _ROOT_FACTOR = 0x5F1FFFF9, 2.389245, 1 / 0.703952
 # Added to one random number a group, these give neighbouring lanes different noise.
 _LANE_NOISE = np.random.RandomState(0).randint(-(2**31), 2**31, 16).tolist() * (LANES // 16)
+
+
+def _root_times_factor(values: Vector) -> Vector:
+    """Within 0.07%: a guess at 1 / root from the float's bits, and one step of Newton's method.
+
+    The exact root would take a fifth of the loop's time, for digits that the moments do not have.
+    """
+    builder = values.builder
+    inverse = (Vector.splat(builder, I32(_ROOT_GUESS)) - (values.cast("bitcast", I32) >> 1)).cast("bitcast", F32)
+    root = values * inverse
+    return root * (Vector.splat(builder, F32(_ROOT_STEP)) - root * inverse)
 
 
 def _emit_group(
@@ -38,13 +50,17 @@ def _emit_group(
     rest1, rest2 = (builder.fmul(builder.fsub(F32(1), beta), scale) for beta in (table.beta1, table.beta2))
     m = codes.load_moment(group, first, signed=True) * table.beta1 + g * rest1
     v = codes.load_moment(group, second, signed=False) * table.beta2 + g * builder.fmul(rest2, scale) * g
-    codes.store_moment(group, first, m, noise, signed=True)
-    codes.store_moment(group, second, v, noise, signed=False)
+    peak = v
     if kinds["largest"]:
         so_far = codes.load_moment(group, largest, signed=False)
-        v = v.where("<", so_far, so_far, v)
-        codes.store_moment(group, largest, v, noise, signed=False)
-    w = w * table.keep - m / (v.sqrt() + table.epsilon) * table.rate
+        peak = v.where("<", so_far, so_far, v)
+        codes.store_moment(group, largest, peak, noise, signed=False)
+    # The encodings come between the steps of the longest chain, so that the processor has work while it waits.
+    divisor = _root_times_factor(peak) + builder.fmul(table.epsilon, F32(_ROOT_FACTOR))
+    codes.store_moment(group, first, m, noise, signed=True)
+    step = m / divisor
+    codes.store_moment(group, second, v, noise, signed=False)
+    w = w * table.keep - step * builder.fmul(table.rate, F32(_ROOT_FACTOR))
     if is_split:
         upper = codes.store_master(group, master, w, noise << 24)
         if kinds["upper"]:  # it is not the weight itself

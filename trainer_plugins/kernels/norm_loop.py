@@ -3,10 +3,28 @@
 from typing import Any
 
 import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
-from trainer_plugins.kernels import threads
+from trainer_plugins.kernels import codes, threads
 from trainer_plugins.kernels.elements import TOKENS, load
 from trainer_plugins.kernels.threads import claim, kernel
+from trainer_plugins.kernels.vectors import F32, LANES, Group, Vector
+
+
+@intrinsic
+def _squares_of_groups(_: Any, address: Any, count: Any, token: Any) -> Any:
+    """Written out, because a loop that numba vectorises cannot prefetch."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        sums = cgutils.alloca_once_value(builder, Vector.splat(builder, F32(0)).value)
+        with cgutils.for_range(builder, args[1]) as loop:
+            values = codes.load_float(Group(builder, loop.index, None), codes.Place(args[0], token.dtype))
+            builder.store((values * values + Vector(builder, builder.load(sums))).value, sums)
+        return Vector(builder, builder.load(sums)).total()
+
+    return types.float32(types.int64, types.int64, token), emit
 
 
 @kernel("reassoc")
@@ -15,8 +33,9 @@ def _squares(cursor: Any, addresses: Any, lengths: Any, token: Any, sums: Any) -
     while len(turns):
         # Batches go backwards, so that the update finds its first rows in the cache.
         for row in range(len(lengths) - turns.stop, len(lengths) - turns.start):
-            at, total = addresses[row], sums.dtype.type(0)
-            for i in range(lengths[row]):
+            at, groups = addresses[row], lengths[row] // LANES if sums.itemsize == 4 else 0
+            total = sums.dtype.type(_squares_of_groups(at, groups, token))
+            for i in range(groups * LANES, lengths[row]):
                 value = load(at, i, token)
                 total += value * value
             sums[row] = total
