@@ -5,6 +5,7 @@ from functools import partial
 
 import paddle
 import pytest
+from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.trainer import PdArgumentParser
 from paddlenlp.trainer import Trainer as StockTrainer
 
@@ -87,6 +88,69 @@ def test_a_longer_batch_in_the_middle_of_a_step_and_a_budget(tmp_path):
     assert_close(outcome(trainer), expected)
     assert [offload == seen[0] for offload in seen] == [True, False, True, False]
     assert max(reserved) <= budget
+
+
+def test_a_longer_evaluation_during_and_after_training(tmp_path):
+    def run(hosted, **flags):
+        job = {"evaluation_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 2, "adam_epsilon": 1e-4}
+        trainer = make_trainer(tmp_path, partial(built, SHALLOW, "float32", hosted), **job, **flags)
+        trainer.train_dataset, trainer.eval_dataset = rows([4] * 4), rows([4, 256])
+        trainer.train()
+        losses = [log["eval_loss"] for log in trainer.state.log_history if "eval_loss" in log]
+        return [*losses, trainer.evaluate()["eval_loss"]], outcome(trainer)
+
+    (losses, expected), seen = run(False), []
+    with emu.capped(room(44)):
+        found = run(True, offload_auto=True, optimizer_bucket_mb=32, callbacks=[placements(seen)])
+    assert found[0] == pytest.approx(losses, rel=1e-5)
+    assert_close(found[1], expected)
+    assert seen[0] != seen[1] == seen[2]
+
+
+@pytest.mark.parametrize("unified", [False, True])
+@pytest.mark.parametrize("adapters", [False, True])
+def test_epochs_resuming_and_the_best_model(tmp_path, adapters, unified):
+    def model(hosted):
+        network = built(SHALLOW, "float32", hosted)
+        if adapters:
+            network = LoRAModel(network, LoRAConfig(target_modules=[".*q_proj.*"], r=4, dtype="float32"))
+            network.mark_only_lora_as_trainable()
+        return network
+
+    def run(name, resume=None, **flags):
+        job = {"max_steps": -1, "num_train_epochs": 2, "gradient_accumulation_steps": 2, "adam_epsilon": 1e-4}
+        job |= {"save_strategy": "steps", "save_steps": 3, "evaluation_strategy": "steps", "eval_steps": 3}
+        job |= {"load_best_model_at_end": True, "unified_checkpoint": unified, "optimizer_bucket_mb": 32}
+        trainer = make_trainer(tmp_path / name, partial(model, bool(flags)), **job, **flags)
+        trainer.train_dataset = rows([4, 4, 4, 4, 32, 4, 4], batch=1)
+        trainer.train(resume and str(tmp_path / resume / "checkpoint-3"))
+        return outcome(trainer)
+
+    expected, resumed, seen = run("stock"), run("stock again", "stock"), []
+    auto = {"offload_auto": True, "callbacks": [placements(seen)]}
+    with emu.capped(room(12 if adapters else 36)):
+        assert_close(run("auto", **auto), expected)
+        assert_close(run("auto again", "auto", **auto), resumed)
+    assert seen[0] != seen[1]
+    assert all(offload.flags() for offload in seen)
+
+
+def test_gradients_that_an_epoch_leaves_over_are_kept(tmp_path):
+    def run(hosted, **flags):
+        def lengthen(**_):
+            trainer.train_dataset[:] = rows([48] * 5, batch=1)
+
+        job = {"gradient_accumulation_steps": 2, "evaluation_strategy": "epoch", "adam_epsilon": 1e-4}
+        trainer = make_trainer(tmp_path, partial(built, SHALLOW, "float32", hosted), **job, **flags)
+        trainer.train_dataset, trainer.eval_dataset = rows([4] * 5, batch=1), rows([256])
+        trainer.add_callback(Calls(on_epoch_end=lengthen))
+        trainer.train()
+        return outcome(trainer)
+
+    expected = run(False)
+    with emu.capped(room(44)):
+        assert_close(run(True, offload_auto=True, optimizer_bucket_mb=32), expected)
+    assert_close(run(True, offload_device_memory=room(80), optimizer_bucket_mb=32), expected)
 
 
 def test_the_logged_flags_give_the_same_placement(tmp_path, caplog):
@@ -172,8 +236,9 @@ RANK_LENGTHS = (8, 8, 8, 8, 8, 160, 8, 8)  # only the second rank gets the long 
 def on_ranks(level, folder):
     seen, flags = [], {"auto_dp": True, "auto_dp_sharding_level": level} if level is not None else {}
     job = {"offload_device_memory": "44MiB", "optimizer_bucket_mb": 32, "adam_epsilon": 1e-4, **flags}
+    job |= {"evaluation_strategy": "steps", "eval_steps": 1, "per_device_eval_batch_size": 1}
     trainer = make_trainer(folder, partial(built, SHALLOW, "float32", True), [placements(seen)], **job)
-    trainer.train_dataset = rows(RANK_LENGTHS, batch=1)
+    trainer.train_dataset, trainer.eval_dataset = rows(RANK_LENGTHS, batch=1), rows(RANK_LENGTHS[4:6], batch=1)
     trainer.train()
     return seen, weights(trainer.model)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from paddle.nn import Layer
 
 from trainer_plugins.callbacks.base import ours
-from trainer_plugins.compat import collectives, devices, layers, optimizers, tensors, trainers, versions
+from trainer_plugins.compat import collectives, devices, layers, optimizers, tensors, versions
 from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.planning import fitting
@@ -42,8 +42,8 @@ def begin(
         keeps_state=getattr(args, "offload_optimizer", False) and not getattr(args, "_has_implied_offload", False),
         has_own_ranks=any(callback.flag == "auto_dp" for callback in ours(loop)),
     )
-    run, loader = _attach_safest(allowed, attach), trainer.callback_handler.train_dataloader
-    return AutoFit(run, allowed, budget, loader=loader, other_models=trainers.other_models(trainer)) if run else None
+    run = _attach_safest(allowed, attach)
+    return AutoFit(run, allowed, budget, trainer) if run else None
 
 
 def _agreed_budget(wanted: int | None) -> int:

@@ -138,7 +138,9 @@ class OffloadCallback(StepCallback):
             self._fit.after_step(args)
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
-        self._fit = None
+        fit, self._fit = self._fit, None
+        if fit and fit.run.loop:
+            fit.after_training()
         super().on_train_end(*args, **kwargs)
 
 

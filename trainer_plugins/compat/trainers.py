@@ -11,7 +11,7 @@ from paddle.nn import Layer
 
 from trainer_plugins.compat import callers, checkpoints, packages
 from trainer_plugins.compat.callers import Caller
-from trainer_plugins.compat.trainer_types import AnyTrainer, State
+from trainer_plugins.compat.trainer_types import AnyTrainer, Arguments, State
 from trainer_plugins.patches import Patches
 
 Trainer: Any = packages.in_use()[0].Trainer
@@ -85,3 +85,7 @@ def load_optimizer_to_host(trainer: AnyTrainer, folder: Path) -> None:
     trainer.lr_scheduler.set_state_dict(schedule)
     if trainer.do_grad_scaling and (folder / "scaler.pdparams").exists():
         trainer.scaler.load_state_dict(paddle.load(str(folder / "scaler.pdparams"), return_numpy=True))
+
+
+def evaluates_each_epoch(args: Arguments) -> bool:
+    return getattr(args.evaluation_strategy, "value", args.evaluation_strategy) == "epoch"

@@ -70,6 +70,13 @@ def smallest_ratio(fits: Callable[[float], bool]) -> float | None:
     return _RATIOS[index] if index < len(_RATIOS) else None
 
 
+def without_state(offload: Offload, safest: Offload) -> Offload:
+    """With as little state on the device as the safest placement has."""
+    if offload.ratio >= safest.ratio:
+        return offload
+    return replace(offload, ratio=safest.ratio, directory=safest.directory)
+
+
 def _moves_less(one: Offload, other: Offload) -> bool:
     """Whether all that the one offloads, the other does too."""
     parts = ("ratio", "gradients", "parameters", "activations")
@@ -87,13 +94,19 @@ class Fitting:
     def plan(self, offload: Offload) -> Plan:
         return plan(self._specs, replace(self._placement, offload=offload))
 
-    def need(self, offload: Offload, growth: float = 1) -> int:
+    def need(self, offload: Offload, growth: float = 1, *, is_training: bool = True) -> int:
         """What the allocator would reserve, for a batch that is `growth` times the measured one."""
         planned, measured = self.plan(offload), self.measured
         lasting = footprint.stored(planned).device + measured.others + measured.returning * (not offload.parameters)
-        passing = growth * (measured.working + measured.saved * (not offload.activations))
+        passing = growth * (measured.working + measured.saved * (is_training and not offload.activations))
         passing += max(0, footprint.passing(planned) - self._passing) + self._ahead * offload.parameters
         return int(_LASTING_WASTE * lasting + _PASSING_WASTE * passing)
+
+    def for_evaluating(self, batch: Batch, current: Offload, safest: Offload) -> Offload:
+        """The least move that makes room. The state goes first, since evaluation does not use it."""
+        growth = max(1, batch.times(self.measured.batch))
+        candidates = current, without_state(current, safest)
+        return next((one for one in candidates if self.need(one, growth, is_training=False) <= self.budget), safest)
 
     def fastest(self, choices: Choices, host_room: int) -> Offload | None:
         """The disk is used only if nothing fits without it."""

@@ -2,23 +2,23 @@
 
 import gc
 import shlex
-from collections.abc import Iterable, Sequence
-
-from paddle.nn import Layer
+from collections.abc import Callable
+from typing import TypeVar
 
 from trainer_plugins import host
-from trainer_plugins.compat import collectives, devices
-from trainer_plugins.compat.trainer_types import Arguments
+from trainer_plugins.compat import collectives, devices, trainers
+from trainer_plugins.compat.trainer_types import AnyTrainer, Arguments
 from trainer_plugins.log import logger, size_text
 from trainer_plugins.passes import hosting
 from trainer_plugins.planning import footprint
 from trainer_plugins.planning.durations import Work
-from trainer_plugins.planning.fitting import Batch, Choices, Fitting, Measurement
+from trainer_plugins.planning.fitting import Batch, Choices, Fitting, Measurement, without_state
 from trainer_plugins.planning.placement import Offload
 from trainer_plugins.training import probes
-from trainer_plugins.training.batches import Lookahead
+from trainer_plugins.training.batches import Lookahead, largest_of, size_of
 from trainer_plugins.training.run import Run
 
+T = TypeVar("T")
 _COLUMNS = "  {:<17}{:>12}{:>12}{:>12}".format
 
 
@@ -26,25 +26,34 @@ class AutoFit:
     """The measured step is a step of the training itself, so measuring leaves no trace in it.
 
     A batch that may not fit sends the run back to the safest placement, where that batch is measured in turn.
+    An evaluation that may not fit gets room until the next step.
     """
 
-    def __init__(
-        self, run: Run, choices: Choices, budget: int, *, loader: Iterable[object], other_models: Sequence[Layer]
-    ) -> None:
+    def __init__(self, run: Run, choices: Choices, budget: int, trainer: AnyTrainer) -> None:
         assert run.placement.offload
-        self.run, self._choices, self._budget, self._other_models = run, choices, budget, other_models
+        self.run, self._choices, self._budget = run, choices, budget
+        self._other_models = trainers.other_models(trainer)
         self._safest = self._chosen = run.placement.offload
-        self._lookahead = Lookahead(loader, run.until_the_end)
+        self._lookahead = Lookahead(trainer.callback_handler.train_dataloader, run.until_the_end)
         self._fitting: Fitting | None = None  # None while a step is being measured
         self._batch = self._known_to_fit = Batch(1, 1)
         self._saved = self._excess = 0
+        self._is_in_step = self._is_evaluating = False
+        run.until_the_end.wrap(trainer, "evaluation_loop", self._evaluation_loop)
+        run.until_the_end.wrap(trainer, "prediction_step", self._prediction_step)
 
     def before_step(self, args: Arguments) -> None:
-        batch = self._lookahead.largest(args.gradient_accumulation_steps)
+        count = args.gradient_accumulation_steps
+        batch = self._lookahead.largest(count)
+        if self._is_in_step:  # the last epoch has left gradients over for this step, and a move would lose them
+            return
+        self._is_in_step = True
         if self._fitting and any(collectives.of_all_ranks(not self._still_fits(batch, self._fitting))):
             self._fitting, self._chosen = None, self._safest
-        if self._chosen != self.run.placement.offload:
-            self._move(self._chosen)
+        # An evaluation in the middle of this step could make no room for itself.
+        may_need_room = self._chosen.flags() and trainers.evaluates_each_epoch(args)
+        is_interrupted = may_need_room and any(collectives.of_all_ranks(self._lookahead.ends_within(count)))
+        self._move(self._safest if is_interrupted else self._chosen)
         self.run.prepare()
         if self._fitting is None:
             self._batch, self._saved = batch, 0
@@ -56,8 +65,30 @@ class AutoFit:
             self._saved = max(self._saved, self.run.activations.take_sent_bytes())
 
     def after_step(self, args: Arguments) -> None:
-        if self._fitting is None:
+        was_in_step, self._is_in_step = self._is_in_step, False
+        if was_in_step and self._fitting is None:
             self._choose(args)
+
+    def after_training(self) -> None:
+        """The state has only filled what room training left. The script's own evaluation may need that."""
+        is_sharded = self.run.placement.level > 0  # each host would have to hold all of it for a moment
+        if (current := self.run.placement.offload) and current.flags() and not is_sharded:
+            self._move(without_state(current, self._safest))
+
+    def _evaluation_loop(self, original: Callable[..., T], *args: object, **kwargs: object) -> T:
+        """All ranks are in it, which a lone call of `prediction_step` does not promise."""
+        self._is_evaluating = True
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._is_evaluating = False
+
+    def _prediction_step(self, original: Callable[..., T], *args: object, **kwargs: object) -> T:
+        current = self.run.placement.offload
+        if self._is_evaluating and not self._is_in_step and self._fitting and current and current != self._safest:
+            sizes = collectives.of_all_ranks(size_of([args, kwargs]))
+            self._move(self._fitting.for_evaluating(largest_of(sizes), current, self._safest))
+        return original(*args, **kwargs)
 
     def _still_fits(self, batch: Batch, fitting: Fitting) -> bool:
         if self.run.step and self.run.step.blueprint.is_outdated():
@@ -98,14 +129,13 @@ class AutoFit:
         models = [model for model in (run.model, *self._other_models) if model is not None]
         streamed = [spec for lane in (*planned.lanes, *planned.frozen) if lane.traits.streamed for spec in lane.specs]
         in_plan = {spec.name for spec in streamed}
-        evaluated = args.per_device_eval_batch_size / args.per_device_train_batch_size if args.do_eval else 1
         return Measurement(
             batch=self._batch,
             others=max(0, lasting - footprint.stored(planned).device),
             returning=sum(
                 one.size for m in models for one in hosting.all_hosted(m) if one.params[0].name not in in_plan
             ),
-            working=int((peak - lasting) * max(1, evaluated)),
+            working=peak - lasting,
             saved=self._saved,
             work=Work(
                 forward_flops=2 * tokens * sum(spec.size for spec in planned.specs),
@@ -116,6 +146,8 @@ class AutoFit:
         )
 
     def _move(self, offload: Offload) -> None:
+        if offload == self.run.placement.offload:
+            return
         for model in self._other_models if offload.parameters else ():
             hosting.stream(model, self.run.link)
         self.run.relocate(offload)

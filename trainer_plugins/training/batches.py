@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
@@ -33,15 +33,27 @@ class Lookahead:
     def largest(self, count: int) -> Batch:
         """Of the batch that the trainer has just got and those that follow, `count` in all."""
         self._ahead.extend(islice(self._source, max(0, count - 1 - len(self._ahead))))
-        sizes = [size for batch in (self._current, *self._ahead) for size in _sizes(batch)]
-        return max(sizes, key=lambda size: size.times(Batch(1, 1)), default=Batch(1, 1))
+        return size_of([self._current, *self._ahead])
+
+    def ends_within(self, count: int) -> bool:
+        """Whether `largest` has found fewer batches than that."""
+        return len(self._ahead) + 1 < count
 
     def _over(self, source: Iterator[object]) -> Iterator[object]:
-        self._source = source
+        self._source = source = chain(source)  # Paddle's loader fails if it is asked again after its end
         self._ahead.clear()
         while (batch := self._ahead.popleft() if self._ahead else next(source, _END)) is not _END:
             self._current = batch
             yield batch
+
+
+def size_of(inputs: object) -> Batch:
+    """By the largest tensor among them."""
+    return largest_of(_sizes(inputs))
+
+
+def largest_of(sizes: Iterable[Batch]) -> Batch:
+    return max(sizes, key=lambda size: size.times(Batch(1, 1)), default=Batch(1, 1))
 
 
 def _sizes(batch: object) -> Iterator[Batch]:
