@@ -4,16 +4,16 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from trainer_plugins.commands import CommandError, check, plan, run
+from trainer_plugins.commands import CommandError, check, plan, run_script
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m trainer_plugins", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, command in {"run": run, "check": check, "plan": plan}.items():
+    for name, command in {"run": run_script, "check": check, "plan": plan}.items():
         own = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(own)
-        if command is not run:
+        if command is not run_script:
             own.add_argument("--json", action="store_true", help="print one JSON object and nothing else on stdout")
         own.set_defaults(run=command.run)
     options = parser.parse_args(argv)

@@ -7,8 +7,8 @@ from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
 from typing import Any, ClassVar
 
 from trainer_plugins.callbacks import auto_dp, notices, offload
-from trainer_plugins.callbacks.activations import ActivationsCallback
 from trainer_plugins.callbacks.flatten import NpuFlattenCallback
+from trainer_plugins.callbacks.offload_activations import ActivationsCallback
 from trainer_plugins.compat import packages
 from trainer_plugins.compat.packages import Package
 from trainer_plugins.flags import Flags

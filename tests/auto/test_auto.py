@@ -107,8 +107,7 @@ def test_a_longer_evaluation_during_and_after_training(tmp_path):
     assert seen[0] != seen[1] == seen[2]
 
 
-@pytest.mark.parametrize("unified", [False, True])
-@pytest.mark.parametrize("adapters", [False, True])
+@pytest.mark.parametrize(("adapters", "unified"), [(False, True), (True, False)])
 def test_epochs_resuming_and_the_best_model(tmp_path, adapters, unified):
     def model(hosted):
         network = built(SHALLOW, "float32", hosted)

@@ -11,7 +11,7 @@ import pytest
 from tests import emulated_device as emu
 from trainer_plugins.__main__ import main
 from trainer_plugins.commands.runs import Run
-from trainer_plugins.updates.host import HostUpdate
+from trainer_plugins.updates.host_update import HostUpdate
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from trainer_plugins import dtypes
 from trainer_plugins.commands.modes import Mode
 from trainer_plugins.commands.shapes import Shape
 from trainer_plugins.planning import footprint
-from trainer_plugins.planning.activations import Activations, activations
+from trainer_plugins.planning.activation_sizes import Activations, activations
 from trainer_plugins.planning.depths import ahead
 from trainer_plugins.planning.durations import Speeds, Work, step_seconds
 from trainer_plugins.planning.placement import Offload, Placement

@@ -5,7 +5,7 @@ from typing import Any
 
 from trainer_plugins.commands import CommandError
 from trainer_plugins.commands.shapes import Shape, Weight, linear, vectors
-from trainer_plugins.planning.activations import Architecture
+from trainer_plugins.planning.activation_sizes import Architecture
 
 Config = Mapping[str, Any]
 _WITH_TABLES = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "deepseek_v2", "deepseek_v3")

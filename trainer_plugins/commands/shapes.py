@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from trainer_plugins import dtypes
-from trainer_plugins.planning.activations import Architecture
+from trainer_plugins.planning.activation_sizes import Architecture
 from trainer_plugins.planning.specs import MASTER, ParamSpec, SlotSpec
 
 

@@ -9,7 +9,7 @@ from trainer_plugins.compat import devices
 from trainer_plugins.memory import host_memory
 from trainer_plugins.memory.host_memory import Copied
 from trainer_plugins.memory.link import Link
-from trainer_plugins.training.probes import fastest
+from trainer_plugins.training.speed_probes import fastest
 
 _ELEMENTS = 1 << 24
 _UPDATE_BYTES = 28  # that an fp32 AdamW step reads and writes for an element

@@ -33,8 +33,8 @@ from trainer_plugins.planning.compact import EXACT
 from trainer_plugins.planning.planner import LanePlan, Tier
 from trainer_plugins.step import weight_places
 from trainer_plugins.step.blueprint import Blueprint
-from trainer_plugins.updates.device import DeviceUpdate
-from trainer_plugins.updates.host import HostUpdate
+from trainer_plugins.updates.device_update import DeviceUpdate
+from trainer_plugins.updates.host_update import HostUpdate
 from trainer_plugins.updates.lane import Lane, Update
 from trainer_plugins.updates.operator import Operator
 from trainer_plugins.updates.registry import rule_for

@@ -14,7 +14,7 @@ from trainer_plugins.planning import footprint
 from trainer_plugins.planning.durations import Work
 from trainer_plugins.planning.fitting import Batch, Choices, Fitting, Measurement, without_state
 from trainer_plugins.planning.placement import Offload
-from trainer_plugins.training import probes
+from trainer_plugins.training import speed_probes
 from trainer_plugins.training.batches import Lookahead, largest_of, size_of
 from trainer_plugins.training.run import Run
 
@@ -142,7 +142,7 @@ class AutoFit:
                 micro_batches=args.gradient_accumulation_steps,
                 recompute=bool(getattr(args, "recompute", False)),
             ),
-            speeds=probes.speeds(run.link, tokens, min(largest.shape, default=1), largest.dtype),
+            speeds=speed_probes.speeds(run.link, tokens, min(largest.shape, default=1), largest.dtype),
         )
 
     def _move(self, offload: Offload) -> None:
