@@ -11,6 +11,7 @@ from tests import emulated_device as emu
 from tests import user_code
 from tests.parallel import models
 from tests.parallel.jobs import Job
+from tests.step.test_uneven_epochs import uneven_epochs
 from tests.streaming.test_streamed_memory import built
 from tests.streaming.test_streamed_training import STREAMED, hosted
 from tests.support import SMALL, Calls, assert_close, llama, make_trainer, outcome, partly_frozen, train, weights
@@ -72,6 +73,8 @@ def ends_without_room(folder):
 
 def scenarios(ranks, device):
     found = {f"{case} {level}": partial(on_ranks, case, level) for case in CASES for level in range(4)}
+    found |= {f"epochs {level}": partial(uneven_epochs, **at(level)) for level in range(4)}
+    found["epochs streamed"] = partial(uneven_epochs, model=hosted(llama), **at(2), **STREAMED)
     return found | {f"peak {level}": partial(peak, level) for level in (1, 3)} | {"no room": ends_without_room}
 
 
@@ -87,6 +90,13 @@ def test_ranks_train_as_one(job, npu, tmp_path, case):
     for level in range(4):
         for found in job[f"{case} {level}"]:
             assert_close(found, expected, 1e-4)
+
+
+@pytest.mark.parametrize("mode", [0, 1, 2, 3, "streamed"])
+def test_an_epoch_that_ends_within_a_step(job, npu, tmp_path, mode):
+    expected = uneven_epochs(tmp_path, per_device_train_batch_size=2)
+    for found in job[f"epochs {mode}"]:
+        assert_close(found, expected, 1e-4)
 
 
 @pytest.mark.parametrize("level", [1, 3])
