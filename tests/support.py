@@ -1,5 +1,6 @@
 """Models, data and runs that the tests share. Every comparison is with the real stock trainer or optimizer."""
 
+from contextlib import contextmanager
 from functools import partial
 
 import ml_dtypes
@@ -19,6 +20,15 @@ def llama(size=TINY, seed=7, **config):
     paddle.seed(seed)
     settings = {"num_attention_heads": 4, "max_position_embeddings": 256, **size, **config}
     return LlamaForCausalLM(LlamaConfig(**settings))
+
+
+@contextmanager
+def default_dtype(dtype):
+    paddle.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        paddle.set_default_dtype("float32")
 
 
 class Tokens(paddle.io.Dataset):

@@ -4,9 +4,8 @@ from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
-import paddle
 
-from tests.support import DEEP, llama, make_trainer
+from tests.support import DEEP, default_dtype, llama, make_trainer
 from trainer_plugins import on_host
 
 LENGTHS = (32, 32, 32, 128, 128)
@@ -19,12 +18,8 @@ def rows(lengths, batch=2):
 
 
 def built(size, dtype, hosted):
-    paddle.set_default_dtype(dtype)
-    try:
-        with on_host() if hosted else nullcontext():
-            return llama(size)
-    finally:
-        paddle.set_default_dtype("float32")
+    with default_dtype(dtype), on_host() if hosted else nullcontext():
+        return llama(size)
 
 
 def growing(folder, dtype, size=DEEP, lengths=LENGTHS, **flags):

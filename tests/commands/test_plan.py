@@ -16,7 +16,7 @@ from paddlenlp.trainer import PdArgumentParser
 
 from tests import emulated_device as emu
 from tests.parallel.jobs import Job
-from tests.support import SMALL, TINY, Calls, Tokens, llama, make_trainer, parameter_count
+from tests.support import SMALL, TINY, Calls, Tokens, default_dtype, llama, make_trainer, parameter_count
 from trainer_plugins import TrainingArguments, on_host
 from trainer_plugins.__main__ import main
 from trainer_plugins.commands import families
@@ -51,16 +51,13 @@ def model_of(config):
 
 def built(config, flags, lora_rank):
     """As a script loads it under `run`."""
-    paddle.set_default_dtype("bfloat16" if flags.get("bf16") else "float32")
-    try:
-        with on_host() if flags.get("offload_parameters") else nullcontext():
-            model = model_of(config)
-            if lora_rank:
-                settings = LoRAConfig(target_modules=[".*_proj"], r=lora_rank, dtype=paddle.get_default_dtype())
-                model = LoRAModel(model, settings)
-                model.mark_only_lora_as_trainable()
-    finally:
-        paddle.set_default_dtype("float32")
+    dtype = "bfloat16" if flags.get("bf16") else "float32"
+    with default_dtype(dtype), on_host() if flags.get("offload_parameters") else nullcontext():
+        model = model_of(config)
+        if lora_rank:
+            settings = LoRAConfig(target_modules=[".*_proj"], r=lora_rank, dtype=dtype)
+            model = LoRAModel(model, settings)
+            model.mark_only_lora_as_trainable()
     return model
 
 

@@ -12,7 +12,19 @@ from paddlenlp.peft import LoRAConfig, LoRAModel
 from safetensors.numpy import save_file
 
 from tests import emulated_device as emu
-from tests.support import DEEP, SMALL, Calls, Tokens, assert_close, llama, make_trainer, parameter_count, train, weights
+from tests.support import (
+    DEEP,
+    SMALL,
+    Calls,
+    Tokens,
+    assert_close,
+    default_dtype,
+    llama,
+    make_trainer,
+    parameter_count,
+    train,
+    weights,
+)
 from trainer_plugins import host, on_host
 from trainer_plugins.compat import devices
 from trainer_plugins.passes.stash import Saved
@@ -23,15 +35,12 @@ JOB = {"bf16": True, "fp16_opt_level": "O2", "optimizer_bucket_mb": 0.25, "max_s
 
 
 def built(size, lora=False, **config):
-    paddle.set_default_dtype("bfloat16")
-    try:
+    with default_dtype("bfloat16"):
         with on_host():
             model = llama(size, **config)
         if lora:
             model = LoRAModel(model, LoRAConfig(target_modules=[".*q_proj.*"], r=2, dtype="bfloat16"))
             model.mark_only_lora_as_trainable()
-    finally:
-        paddle.set_default_dtype("float32")
     return model
 
 

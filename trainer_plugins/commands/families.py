@@ -9,6 +9,7 @@ from trainer_plugins.planning.activation_sizes import Architecture
 
 Config = Mapping[str, Any]
 _WITH_TABLES = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "deepseek_v2", "deepseek_v3")
+_FUSED = ("ernie4_5", "ernie4_5_moe")  # one matrix for query, key and value, and one for up and gate
 _EXPERTS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
 
 
@@ -55,7 +56,8 @@ def _attention(config: Config, hidden: int, heads: int, head: int, key: int) -> 
     family = config["model_type"]
     has_bias = bool(config.get("attention_bias") or config.get("use_bias"))
     query_bias = has_bias or family in ("qwen2", "qwen2_moe")
-    found = [weight for size in (heads * head, key, key) for weight in linear(hidden, size, bias=query_bias)]
+    sizes = [heads * head + 2 * key] if family in _FUSED else [heads * head, key, key]
+    found = [weight for size in sizes for weight in linear(hidden, size, bias=query_bias)]
     found += linear(heads * head, hidden, bias=has_bias and not family.startswith("glm"))
     found += vectors(head, head) * (family.startswith("qwen3") or bool(config.get("use_qk_norm")))
     return found + vectors(heads) * (family == "gpt_oss")
@@ -74,8 +76,9 @@ def _latent_attention(config: Config, hidden: int, heads: int) -> list[Weight]:
 
 def _feed_forward(config: Config, hidden: int, inner: int | None = None, use: float = 1) -> list[Weight]:
     inner = inner or _number(config, "intermediate_size")
-    bias = bool(config.get("mlp_bias") or config.get("use_bias")) or config["model_type"] == "gpt_oss"
-    return linear(hidden, inner, bias=bias, use=use) * 2 + linear(inner, hidden, bias=bias, use=use)
+    bias = bool(config.get("mlp_bias") or config.get("use_bias"))
+    parts = 1 if config["model_type"] in _FUSED else 2
+    return linear(hidden, 2 * inner // parts, bias=bias, use=use) * parts + linear(inner, hidden, bias=bias, use=use)
 
 
 def _has_experts(config: Config, index: int) -> bool:
@@ -88,8 +91,12 @@ def _has_experts(config: Config, index: int) -> bool:
 def _experts(config: Config, hidden: int) -> list[Weight]:
     count, inner = _number(config, *_EXPERTS), _number(config, "moe_intermediate_size", "intermediate_size")
     use = _number(config, "num_experts_per_tok", "moe_k") / count
+    if config["model_type"] == "gpt_oss":  # one tensor holds a matrix of every expert, and is streamed whole
+        stacked = Weight((count, hidden, 2 * inner), use), Weight((count, inner, hidden), use)
+        biases = Weight((count, 2 * inner)), Weight((count, hidden))
+        return [Weight((hidden, count), use=1), *vectors(count), *stacked, *biases]
     found = [Weight((hidden, count), use=1), *_feed_forward(config, hidden, inner, use) * count]
-    found += vectors(count) * (config.get("topk_method") == "noaux_tc")
+    found += vectors(count) * (config.get("topk_method") == "noaux_tc" or config["model_type"] == "ernie4_5_moe")
     if shared := config.get("shared_expert_intermediate_size"):
         return [*found, *_feed_forward(config, hidden, shared), Weight((hidden, 1), use=1)]
     shared = config.get("n_shared_experts") or config.get("moe_num_shared_experts")
