@@ -1,7 +1,7 @@
 """Held-out results with 16 and 8 bits of state, beside 32 on the same seed and data. It draws their curves."""
 
-import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -42,15 +42,16 @@ def curves(task: Task, bits: int, seed: int, settings: Settings) -> Curves:
         job = {"bits": bits, "seed": seed, "steps": task.steps}
         return {"loss": emulated.call("learning:curve", settings.output / "quality.log", **job)}
     with tempfile.TemporaryDirectory() as folder:
-        flags = {"output_dir": folder, "seed": seed, "max_steps": task.steps, "save_steps": task.steps}
+        flags = {"output_dir": folder, "seed": seed, "max_steps": task.steps}
         flags |= {"evaluation_strategy": "steps", "eval_steps": task.steps // POINTS, "offload_state_bits": bits}
         argv = [sys.executable, f"examples/{task.example}", "--offload_optimizer", *task.options]
         argv += [f"--{name}={value}" for name, value in flags.items()]
         one_core = os.environ | {"LOKY_MAX_CPU_COUNT": "1"}
-        subprocess.run(argv, env=one_core, capture_output=True, check=True, timeout=emulated.TIME_LIMIT_SECONDS)
-        state = json.loads(Path(folder, f"checkpoint-{task.steps}", "trainer_state.json").read_text())
-    logs = [log for log in state["log_history"] if "eval_loss" in log]
-    return {name: [log[f"eval_{name}"] for log in logs] for name in ("loss", "accuracy") if f"eval_{name}" in logs[0]}
+        limit = emulated.TIME_LIMIT_SECONDS
+        log = subprocess.run(argv, env=one_core, capture_output=True, text=True, check=True, timeout=limit).stderr
+    # The trainer keeps no history of its logs. Its progress bar shows those of the evaluations in training.
+    found = {name: re.findall(rf"eval_{name}: ([^,]+),", log) for name in ("loss", "accuracy")}
+    return {name: list(map(float, values)) for name, values in found.items() if values}
 
 
 def run(settings: Settings) -> Table:

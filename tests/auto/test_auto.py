@@ -95,13 +95,16 @@ def test_a_longer_evaluation_during_and_after_training(tmp_path):
         job = {"evaluation_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 2, "adam_epsilon": 1e-4}
         trainer = make_trainer(tmp_path, partial(built, SHALLOW, "float32", hosted), **job, **flags)
         trainer.train_dataset, trainer.eval_dataset = rows([4] * 4), rows([4, 256])
+        losses = []
+        trainer.add_callback(Calls(on_evaluate=lambda metrics, **_: losses.append(metrics["eval_loss"])))
         trainer.train()
-        losses = [log["eval_loss"] for log in trainer.state.log_history if "eval_loss" in log]
-        return [*losses, trainer.evaluate()["eval_loss"]], outcome(trainer)
+        trainer.evaluate()
+        return losses, outcome(trainer)
 
     (losses, expected), seen = run(False), []
     with emu.capped(room(44)):
         found = run(True, offload_auto=True, optimizer_bucket_mb=32, callbacks=[placements(seen)])
+    assert len(losses) > 1
     assert found[0] == pytest.approx(losses, rel=1e-5)
     assert_close(found[1], expected)
     assert seen[0] != seen[1] == seen[2]
