@@ -48,6 +48,11 @@ def is_absent(tensor: Tensor) -> bool:
     return False
 
 
+def is_cause_of(error: BaseException) -> bool:
+    """Whether Paddle's message has the marks of an absent tensor, which it does not name."""
+    return any(mark in str(error) for mark in ("memory's size is 0", "size of Holder is not enough", str(NO_SHAPE)))
+
+
 def forget(tensor: Tensor) -> None:
     vars(tensor).pop(_SHAPE, None)
     set_blank(tensor, blank=False)

@@ -12,6 +12,9 @@ from trainer_plugins import dtypes
 from trainer_plugins.compat import buffers
 from trainer_plugins.compat.tensors import Tensor, dtype_name
 
+_TABLES = ("_parameters", "_buffers", "_sub_layers", "_forward_pre_hooks", "_forward_post_hooks")
+_PLAIN = {type(None), bool, int, float, str}
+
 
 def is_compiled(layer: Layer) -> bool:
     """Whether `to_static` has made one program of the layer and all below it."""
@@ -32,8 +35,17 @@ def eager_layers(model: Layer) -> list[Layer]:
 def used_by(layer: Layer) -> list[Tensor]:
     """The layer's own parameters and buffers, and any that it keeps in a plain list, tuple or dict."""
     own = layer.parameters(include_sublayers=is_compiled(layer))
-    loose = [value for name, value in vars(layer).items() if name not in ("_parameters", "_buffers")]
-    return [*own, *tensors_in(loose), *(buffers.of(layer) if is_compiled(layer) else buffers.own(layer))]
+    return [*own, *_loose(layer), *(buffers.of(layer) if is_compiled(layer) else buffers.own(layer))]
+
+
+def kept_by(layer: Layer) -> list[Tensor]:
+    """What its forward pass may have stored on it. Paddle makes a buffer of a tensor that is set as an attribute."""
+    return [*_loose(layer), *buffers.own(layer)]
+
+
+def _loose(layer: Layer) -> Iterator[Tensor]:
+    attributes = vars(layer).items()
+    return tensors_in([value for name, value in attributes if type(value) not in _PLAIN and name not in _TABLES])
 
 
 def is_set_up(layer: Layer) -> bool:

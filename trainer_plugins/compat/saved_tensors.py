@@ -52,6 +52,22 @@ class PackedWeight:
         return references.owners_of_tensor(weight) - (cls._spent[references.native(weight)] if cls._spent else 0)
 
 
+def is_shape_only(tensor: Tensor) -> bool:
+    """Under `create_graph`, a node saves again what the first node kept only for its shape."""
+    has_elements = tensor.is_dense() and tensors.stored_shape(tensor) != tensors.NO_SHAPE and tensors.count(tensor) > 0
+    return has_elements and not Tensor._is_initialized(tensor)
+
+
+class PackedShape:
+    """Paddle wants memory back for such a tensor, although nothing reads it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._length, self._dtype = form_of(tensor).stop, tensor.dtype
+
+    def read(self) -> Tensor:
+        return paddle.empty([self._length], self._dtype)
+
+
 def watch_recompute(
     begins: Callable[[Caller, Arguments], None], repeats: Callable[[Arguments], None], patches: Patches
 ) -> None:

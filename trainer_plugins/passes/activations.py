@@ -10,7 +10,7 @@ from paddle.nn import Layer
 from trainer_plugins.compat import callers, layer_hooks, layers, references, saved_tensors, tensors, versions
 from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.hook_errors import remembering
-from trainer_plugins.compat.saved_tensors import Arguments, PackedWeight
+from trainer_plugins.compat.saved_tensors import Arguments, PackedShape, PackedWeight
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.memory.arena import Arena
 from trainer_plugins.memory.link import Link
@@ -108,6 +108,8 @@ class Activations:
         """A `PyLayer` hands over all that it saves at once, and asks for it item by item."""
         if isinstance(value, tuple | list):
             return type(value)(map(self._pack, value))
+        if isinstance(value, Tensor) and saved_tensors.is_shape_only(value):
+            return PackedShape(value)
         if isinstance(value, Tensor) and value.persistable and value.is_leaf:
             return PackedWeight(value)
         if not _is_worth_sending(value) or self._call is None:
@@ -174,6 +176,6 @@ def _without_history(value: object) -> object:
 
 @remembering
 def _unpack(packed: object) -> object:
-    if isinstance(packed, PackedWeight):
+    if isinstance(packed, PackedShape | PackedWeight):
         return packed.read()
     return packed.stash.read(packed) if isinstance(packed, Saved) else packed

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from paddle.nn import Layer
 
-from trainer_plugins.compat import layer_hooks, layers
+from trainer_plugins.compat import grads, layer_hooks, layers
 from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.hook_errors import remembering
 from trainer_plugins.compat.tensors import Tensor
@@ -41,7 +41,8 @@ def listen(layer: Layer, listener: PassListener, patches: Patches) -> None:
         is_record = not isinstance(outputs, Tensor | dict) and dataclasses.is_dataclass(outputs)
         results = list(layers.tensors_in(vars(outputs) if is_record else outputs))
         if backward := listener.after_layer(layer, results):
-            _Call(backward, list(layers.tensors_in(inputs)), results)
+            # An auxiliary loss that the layer keeps leads back to its weights as an output does.
+            _Call(backward, list(layers.tensors_in(inputs)), [*results, *layers.kept_by(layer)])
 
     layer_hooks.before_forward(layer, before, patches)
     layer_hooks.after_forward(layer, after, patches)
@@ -53,20 +54,27 @@ class _Call:
     def __init__(self, listener: BackwardListener, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         self._listener = listener
         self._begun: set[int] = set()  # the outputs that have their gradient
+        self._is_pass_over = False
         sources = [tensor for tensor in inputs if _is_computed(tensor)] if listener.wants_end else []
         self._sources, self._ended = len(sources), 0
-        for number, tensor in enumerate(outputs):
-            if _is_computed(tensor):
-                tensor.register_hook(partial(self._on_output, number))
+        computed = {id(tensor): tensor for tensor in outputs if _is_computed(tensor)}
+        self._has_several = len(computed) > 1
+        for number, tensor in enumerate(computed.values()):
+            tensor.register_hook(partial(self._on_output, number))
         for tensor in sources:
             tensor.register_hook(self._on_input)
 
     @remembering
     def _on_output(self, number: int, _: Tensor) -> None:
-        if not self._begun or number in self._begun:
-            self._begun, self._ended = set(), 0
+        if not self._begun or number in self._begun or self._is_pass_over:
+            self._begun, self._ended, self._is_pass_over = set(), 0, False
+            if self._has_several:  # the next pass may come by another output
+                grads.after_backward(self._end_pass)
             self._listener.begin()
         self._begun.add(number)
+
+    def _end_pass(self) -> None:
+        self._is_pass_over = True
 
     def _on_input(self, _: Tensor) -> None:
         self._ended += 1

@@ -8,7 +8,7 @@ import paddle
 from paddle.autograd import PyLayer, PyLayerContext
 from paddle.nn import Layer
 
-from trainer_plugins.compat import callers, embeddings, grads, interception, layer_hooks, tensors
+from trainer_plugins.compat import callers, embeddings, grads, interception, layer_hooks, py_layers, tensors
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.passes.residency import Residency
 from trainer_plugins.weights.hosted import Hosted
@@ -36,17 +36,27 @@ def _forward(layer: Layer, residency: Residency, original: Callable[[Tensor], Te
     rows = paddle.empty(values.shape, table.dtype)
     hosted.link.copy(rows, tensors.of_numbers(values))
     if not table.stop_gradient and paddle.is_grad_enabled():
-        rows = _Rows.apply(table, hosted, numbers.astype(np.int64), lambda: rows)
+        rows = _with_gradient(rows, hosted, numbers.astype(np.int64))
     return embeddings.on_rows(layer, original, rows, numbers, paddle.to_tensor(ids.reshape(x.shape)))
+
+
+def _with_gradient(rows: Tensor, hosted: Hosted, numbers: np.ndarray) -> Tensor:
+    contexts = []
+
+    def begin(context: PyLayerContext) -> Tensor:
+        context.hosted, context.numbers = hosted, numbers
+        contexts.append(context)
+        return rows
+
+    output = _Rows.apply(hosted.params[0], begin)
+    py_layers.make_repeatable(output, contexts.pop())
+    return output
 
 
 class _Rows(PyLayer):
     @staticmethod
-    def forward(
-        context: PyLayerContext, table: Tensor, hosted: Hosted, numbers: np.ndarray, rows: Callable[[], Tensor]
-    ) -> Tensor:
-        context.hosted, context.numbers = hosted, numbers
-        return rows()
+    def forward(context: PyLayerContext, table: Tensor, begin: Callable[[PyLayerContext], Tensor]) -> Tensor:
+        return begin(context)
 
     @staticmethod
     def backward(context: PyLayerContext, gradient: Tensor) -> Tensor | None:

@@ -154,6 +154,8 @@ class Residency(PassListener, ValueKeeper):
         needed = [fetched for fetched in needed if fetched in self.everything]
         self._is_backward = self._has_begun_backward = True
         self._until_gradient.update(needed)
+        if callers.is_creating_graph():  # the new nodes save the weights, and no layer announces their turn
+            self._until_step.update(needed)
         self._drop_unused(list(self._lingering))
         self.fetcher.for_pass(needed, backward=True)
         for fetched in needed:

@@ -6,7 +6,7 @@ from traceback import walk_tb
 
 from paddle.nn import Layer
 
-from trainer_plugins.compat import absence, interception, layers
+from trainer_plugins.compat import absence, callers, interception, layers
 from trainer_plugins.compat.tensors import Tensor
 
 
@@ -26,6 +26,12 @@ def explain(error: BaseException) -> RuntimeError | None:
     frames = [frame for frame, _ in walk_tb(error.__traceback__)]
     if not frames or frames[-1].f_globals["__name__"].startswith("trainer_plugins.") or not _is_of_an_operator(error):
         return None
+    if callers.runs_backward(frames[-1]) and absence.is_cause_of(error):
+        return RuntimeError(
+            "The backward pass came to a weight that has no memory. That happens when a layer passes a result on "
+            "unseen, as through a global list. Return the result, keep it as an attribute of that layer, or run both "
+            "passes inside `with trainer_plugins.whole(layer):`."
+        )
     for frame in frames[:-4:-1]:
         for tensor in layers.tensors_in(list(frame.f_locals.values())):
             if interception.keeper_of(tensor) and absence.is_absent(tensor):
