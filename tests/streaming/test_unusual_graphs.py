@@ -9,6 +9,7 @@ from paddle import nn
 from paddlenlp.trainer import Trainer as StockTrainer
 
 import trainer_plugins
+from tests.parallel.jobs import Job
 from tests.streaming.test_streamed_training import STREAMED, hosted, lazy_device, trained  # noqa: F401
 from tests.support import assert_close
 
@@ -124,3 +125,34 @@ def test_a_loss_that_leaves_its_layer_unseen_stops_with_a_remedy_that_works(tmp_
     assert_close(trained(tmp_path, hosted(model), trainer_class=held, **flags), expected)
     with pytest.raises(RuntimeError, match="keep it as an attribute of that layer"):
         trained(tmp_path, hosted(model), trainer_class=stepping(trainer_plugins.Trainer, last_loss), **flags)
+
+
+ON_RANKS = ["a retained graph", "a gradient penalty in forward", "a second pass by another output", "a loss in a dict"]
+
+
+def trained_on(case, base, folder, **flags):
+    last_loss, keep = CASES[case]
+    return trained(folder, partial(Network, keep), trainer_class=stepping(base, last_loss), **flags)
+
+
+def scenarios(ranks, device):
+    return {
+        f"{case} {level}": partial(
+            trained_on, case, trainer_plugins.Trainer, auto_dp=True, auto_dp_sharding_level=level
+        )
+        for case in ON_RANKS
+        for level in range(4)
+    }
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return Job(__name__, 2, "npu", tmp_path_factory.mktemp("ranks"), timeout=240)
+
+
+@pytest.mark.parametrize("case", ON_RANKS)
+def test_ranks_train_as_one(job, tmp_path, case):
+    expected = trained_on(case, StockTrainer, tmp_path, per_device_train_batch_size=4)
+    for level in range(4):
+        for found in job[f"{case} {level}"]:
+            assert_close(found, expected, 1e-4)
