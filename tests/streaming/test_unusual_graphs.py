@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import paddle
 import pytest
@@ -80,6 +81,11 @@ def by_the_other_output(model, batch):
     return extra
 
 
+def with_a_returned_object(model, batch):
+    loss, _, extra = model(**batch)
+    return loss + extra.loss
+
+
 def plus(find):
     return lambda model, batch: model(**batch)[0] + find(model.gated)
 
@@ -90,6 +96,7 @@ CASES = {
     "a gradient penalty in forward": (penalty_in_forward, None),
     "a gradient penalty before another pass": (penalty_before_another_pass, None),
     "a second pass by another output": (by_the_other_output, lambda _, loss: loss),
+    "a loss in a returned object": (with_a_returned_object, lambda _, loss: SimpleNamespace(loss=loss)),
     "a loss as an attribute": (plus(lambda layer: layer.loss), lambda layer, loss: setattr(layer, "loss", loss)),
     "a loss in a dict": (plus(lambda layer: layer.losses["a"]), lambda layer, loss: layer.losses.update(a=loss)),
 }

@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from collections.abc import Iterator
 from functools import partial
 from typing import Protocol
 
@@ -42,7 +43,8 @@ def listen(layer: Layer, listener: PassListener, patches: Patches) -> None:
         results = list(layers.tensors_in(vars(outputs) if is_record else outputs))
         if backward := listener.after_layer(layer, results):
             # An auxiliary loss that the layer keeps leads back to its weights as an output does.
-            _Call(backward, list(layers.tensors_in(inputs)), [*results, *layers.kept_by(layer)])
+            further = [*layers.kept_by(layer), *_in_objects(outputs)]
+            _Call(backward, list(layers.tensors_in(inputs)), [*results, *further])
 
     layer_hooks.before_forward(layer, before, patches)
     layer_hooks.after_forward(layer, after, patches)
@@ -80,6 +82,14 @@ class _Call:
         self._ended += 1
         if self._begun and self._ended == self._sources:
             self._listener.end()
+
+
+def _in_objects(outputs: object) -> Iterator[Tensor]:
+    """The tensors of returned objects, such as a distribution."""
+    outputs = list(outputs.values()) if isinstance(outputs, dict) else outputs
+    for output in outputs if isinstance(outputs, tuple | list) else [outputs]:
+        if not isinstance(output, Tensor | Layer):
+            yield from layers.tensors_in(getattr(output, "__dict__", None))
 
 
 def _is_computed(tensor: Tensor) -> bool:
