@@ -11,7 +11,7 @@ from tests.support import SMALL, Calls, llama, make_trainer
 LENGTH, BATCH, HELD_OUT, POINTS = 64, 2, 64, 5
 
 
-def curve(bits: int, seed: int, steps: int) -> list[float]:
+def curve(flags: dict[str, object], seed: int, steps: int) -> list[float]:
     """The held-out loss at even intervals."""
     paddle.set_device("cpu")
     text = np.frombuffer("".join(topics.topics.values()).encode(), np.uint8).astype(np.int64)
@@ -23,13 +23,12 @@ def curve(bits: int, seed: int, steps: int) -> list[float]:
         trainer = make_trainer(
             folder,
             lambda: llama(SMALL, seed=seed),
-            offload_optimizer=True,
-            offload_state_bits=bits,
             optimizer_bucket_mb=32,
             max_steps=steps,
             warmup_steps=steps // 10,
             per_device_train_batch_size=BATCH,
             per_device_eval_batch_size=16,
+            **flags,
         )
         trainer.train_dataset, trainer.eval_dataset = (
             [{"input_ids": row[:-1], "labels": row[1:]} for row in part] for part in (training, rows[:HELD_OUT])

@@ -17,7 +17,8 @@ from benchmarks.contenders import emulated
 from benchmarks.report import Table
 from benchmarks.settings import Settings
 
-BITS, POINTS, PICTURE = (32, 16, 8), 5, Path("docs/quality.png")
+STOCK = 0  # no flag. Its distance from 32 bits is what the last bit of a rounding does to a run
+BITS, POINTS, PICTURE = (32, STOCK, 16, 8), 5, Path("docs/quality.png")
 Curves = dict[str, list[float]]  # by metric, at even intervals
 
 
@@ -37,14 +38,19 @@ TASKS = [
 ]
 
 
+def name_of(bits: int) -> str:
+    return "stock" if bits == STOCK else f"{bits} bits"
+
+
 def curves(task: Task, bits: int, seed: int, settings: Settings) -> Curves:
+    own = {"offload_optimizer": True, "offload_state_bits": bits} if bits != STOCK else {}
     if task.example is None:
-        job = {"bits": bits, "seed": seed, "steps": task.steps}
+        job = {"flags": own, "seed": seed, "steps": task.steps}
         return {"loss": emulated.call("learning:curve", settings.output / "quality.log", **job)}
     with tempfile.TemporaryDirectory() as folder:
         flags = {"output_dir": folder, "seed": seed, "max_steps": task.steps}
-        flags |= {"evaluation_strategy": "steps", "eval_steps": task.steps // POINTS, "offload_state_bits": bits}
-        argv = [sys.executable, f"examples/{task.example}", "--offload_optimizer", *task.options]
+        flags |= {"evaluation_strategy": "steps", "eval_steps": task.steps // POINTS, **own}
+        argv = [sys.executable, f"examples/{task.example}", *task.options]
         argv += [f"--{name}={value}" for name, value in flags.items()]
         one_core = os.environ | {"LOKY_MAX_CPU_COUNT": "1"}
         limit = emulated.TIME_LIMIT_SECONDS
@@ -67,11 +73,11 @@ def run(settings: Settings) -> Table:
         table.rows.append(
             {
                 "Task": task.name,
-                "Bits": str(bits),
+                "State": name_of(bits),
                 "Loss, mean": f"{mean(one['loss'][-1] for one in ours):.4f}",
                 "Beside 32 bits, by seed": ", ".join(f"{change:+.2%}" for change in changes) * (bits != 32),
                 "Accuracy, by seed": ", ".join(f"{accuracy:.3f}" for accuracy in accuracies),
-                "Result of the mean": ("met" if is_met else "**missed**") * (bits != 32),
+                "Result of the mean": ("met" if is_met else "**missed**") * (bits not in (32, STOCK)),
             }
         )
         table.measurements.append({"Task": task.name, "Bits": bits, "curves": ours})
@@ -83,9 +89,9 @@ def draw(found: dict[tuple[Task, int, int], Curves]) -> None:
     figure = Figure(figsize=(11, 3), layout="constrained")
     for task, axes in zip(TASKS, figure.subplots(1, len(TASKS)), strict=True):
         steps = [task.steps * (point + 1) // POINTS for point in range(POINTS)]
-        for bits, style in zip(BITS, ("-o", "--s", ":^"), strict=True):
+        for bits, style in zip(BITS, ("-o", "-.x", "--s", ":^"), strict=True):
             losses = zip(*(found[task, bits, seed]["loss"] for seed in task.seeds), strict=True)
-            axes.plot(steps, list(map(mean, losses)), style, markersize=4, label=f"{bits} bits")
+            axes.plot(steps, list(map(mean, losses)), style, markersize=4, label=name_of(bits))
         axes.set(title=task.name, xlabel="step", ylabel="held-out loss, mean of the seeds")
         axes.legend(frameon=False)
     figure.savefig(PICTURE, dpi=110)
