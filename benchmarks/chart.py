@@ -49,7 +49,7 @@ def draw(results: Path, target: Path) -> None:
         time.bar_label(bars, fmt="%.0f", padding=3)
     names = [f"{RIVALS[race['Beside']]} ({race['Step']})\nbeside our {race.get('Bits', 32)} bits" for race in races]
     time.set_yticks(range(len(races)), names, fontsize=9)
-    time.set_title(f"Milliseconds an optimizer step on the CPU, {size} parameters\n{offload['machine']}", fontsize=10)
+    time.set_title(f"Optimizer step on the CPU, ms, {size} parameters\n{offload['machine']}", fontsize=10)
     time.legend(frameon=False, loc="lower right")
 
     for axes in (memory, time):
