@@ -32,7 +32,7 @@ class Task(NamedTuple):
 
 
 TASKS = [
-    Task("Small Llama from scratch", None, 1000, (1, 2, 3), 0.01),
+    Task("Small Llama from scratch", None, 1000, (1, 2, 3, 4, 5, 6), 0.01),
     Task("SmolLM2-135M", "finetune_causal_lm.py", 100, (1,), 0.005, ("--sequence_length=64",)),
     Task("DistilBERT classifier", "classify_text.py", 60, (1, 2, 3), 0.005, ("--sequence_length=32",)),
 ]
