@@ -1,14 +1,20 @@
 """Making sure that the ranks start alike, with an error on all of them if they cannot."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+import paddle
 from paddle.nn import Layer
 
+from trainer_plugins import dtypes
 from trainer_plugins.compat import interception, meshes, tensors
 from trainer_plugins.compat.collectives import Ranks
+from trainer_plugins.compat.tensors import Tensor
 
 T = TypeVar("T")
+
+_PACK_BYTES = 2**16
 
 
 def on_every_rank(ranks: Ranks, check: Callable[[], T]) -> T:
@@ -45,8 +51,33 @@ def check_same_model(ranks: Ranks, model: Layer) -> None:
 
 
 def take_first_weights(ranks: Ranks, axis: str, model: Layer) -> None:
-    for value in {id(value): value for value in model.state_dict().values()}.values():
-        with interception.held([value]):
-            if tensors.has_memory(value) and tensors.count(value) and meshes.placement_on(value, axis) == "replicate":
-                tensors.make_contiguous([value])
-                ranks.broadcast(tensors.flat(value))
+    for pack in _packs({id(value): value for value in model.state_dict().values()}.values()):
+        with interception.held(pack):
+            present = [value for value in pack if tensors.has_memory(value) and tensors.count(value)]
+            if shared := [value for value in present if meshes.placement_on(value, axis) == "replicate"]:
+                tensors.make_contiguous(shared)
+                _broadcast_as_one(ranks, list(map(tensors.flat, shared)))
+
+
+def _packs(values: Iterable[Tensor]) -> list[list[Tensor]]:
+    """Small tensors of one type go together: in Paddle, a collective takes the longer the more tensors there are."""
+    packs: list[list[Tensor]] = []
+    room = 0
+    for value in values:
+        size = math.prod(value.shape) * dtypes.itemsize(tensors.dtype_name(value.dtype))
+        if not packs or size > room or value.dtype != packs[-1][0].dtype:
+            packs.append([])
+            room = _PACK_BYTES
+        packs[-1].append(value)
+        room -= size
+    return packs
+
+
+def _broadcast_as_one(ranks: Ranks, parts: list[Tensor]) -> None:
+    if len(parts) == 1:
+        return ranks.broadcast(parts[0])
+    ranks.broadcast(joined := paddle.concat(parts))
+    start = 0
+    for part in parts:
+        tensors.copy(part, tensors.view(joined, start, tensors.count(part)), _PACK_BYTES)
+        start += tensors.count(part)
