@@ -54,8 +54,9 @@ class PackedWeight:
 
 def is_shape_only(tensor: Tensor) -> bool:
     """Under `create_graph`, a node saves again what the first node kept only for its shape."""
-    has_elements = tensor.is_dense() and tensors.stored_shape(tensor) != tensors.NO_SHAPE and tensors.count(tensor) > 0
-    return has_elements and not Tensor._is_initialized(tensor)
+    if not tensor.is_dense() or Tensor._is_initialized(tensor):
+        return False
+    return tensors.stored_shape(tensor) != tensors.NO_SHAPE and tensors.count(tensor) > 0
 
 
 class PackedShape:

@@ -1,14 +1,12 @@
 """Making sure that the ranks start alike, with an error on all of them if they cannot."""
 
-import math
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import paddle
 from paddle.nn import Layer
 
-from trainer_plugins import dtypes
-from trainer_plugins.compat import interception, meshes, tensors
+from trainer_plugins.compat import interception, layers, meshes, tensors
 from trainer_plugins.compat.collectives import Ranks
 from trainer_plugins.compat.tensors import Tensor
 
@@ -64,7 +62,7 @@ def _packs(values: Iterable[Tensor]) -> list[list[Tensor]]:
     packs: list[list[Tensor]] = []
     room = 0
     for value in values:
-        size = math.prod(value.shape) * dtypes.itemsize(tensors.dtype_name(value.dtype))
+        size = layers.declared_size(value.shape, value.dtype)
         if not packs or size > room or value.dtype != packs[-1][0].dtype:
             packs.append([])
             room = _PACK_BYTES
