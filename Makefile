@@ -45,9 +45,9 @@ example-ranks: $(ENV)
 		--host 127.0.0.1 --nproc_per_node 2 --log_dir $(RANK_LOGS) \
 		examples/train_on_two_ranks.py --auto_dp --auto_dp_sharding_level 3 $(ARGS)
 
-# A file stays in one process, because its tests share their multi-rank jobs.
+# A file stays in one process, because its tests share their multi-rank jobs. tests/conftest.py orders the files.
 test: $(ENV)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # One of them: `make test-pairings PAIRINGS=paddle2`. The short form: `make test-pairings SHORT=1`.
 test-pairings: $(PAIRINGS:%=.venv-pairing-%/.installed)

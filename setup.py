@@ -38,6 +38,6 @@ setup(
         "paddlenlp": PADDLENLP,
         "paddlenlp2": PADDLENLP_2,
         "paddleformers": ["paddleformers==1.2.0", "pip", "pyarrow<22", "setuptools"],
-        "dev": ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff"],
+        "dev": ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist>=3.8", "ruff"],
     },
 )

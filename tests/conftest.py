@@ -1,6 +1,7 @@
 """One process holds both devices: the emulated accelerator is registered before Paddle is imported."""
 
 import os
+from collections import Counter
 
 import pytest
 
@@ -9,6 +10,12 @@ from tests import emulated_device
 os.environ.update(emulated_device.environment())
 
 import paddle
+
+
+def pytest_collection_modifyitems(items):
+    """`tests/auto` needs a device that no test has used. Then come the largest files, so that workers end together."""
+    sizes = Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path.parent.name != "auto", -sizes[item.path]))
 
 
 def use(device):

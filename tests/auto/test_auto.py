@@ -32,6 +32,13 @@ MIB = 2**20
 SHALLOW = SMALL | {"num_hidden_layers": 4}  # 3.4M parameters, or 52 MiB in training
 
 
+@pytest.fixture(scope="module", autouse=True)
+def unused_device():
+    """A tensor that another file leaves behind keeps its whole chunk reserved, and the gap would add to every cap."""
+    paddle.set_device("npu")
+    assert emu.release_cache() == 0, "Run this file first in its process, as `make test` does."
+
+
 def room(size):
     """Beyond what earlier tests have left on the device."""
     return emu.release_cache() + size * MIB
@@ -157,7 +164,9 @@ def test_gradients_that_an_epoch_leaves_over_are_kept(tmp_path):
 
 def test_the_logged_flags_give_the_same_placement(tmp_path, caplog):
     seen, again = [], []
-    growing(tmp_path, "float32", SHALLOW, (8, 8), offload_device_memory=room(32), callbacks=[placements(seen)])
+    # With its gradients offloaded, a part of the state fits, whichever placement the timings favour.
+    job = {"offload_device_memory": room(32), "offload_gradients": True}
+    growing(tmp_path, "float32", SHALLOW, (8, 8), callbacks=[placements(seen)], **job)
     words = shlex.split(caplog.text.partition("The same with fixed flags: ")[2].splitlines()[0])
     parsed = PdArgumentParser(TrainingArguments).parse_args(["--output_dir", "unused", *words])
     flags = {word[2:]: getattr(parsed, word[2:]) for word in words if word.startswith("--")}
