@@ -1,30 +1,76 @@
 """Methods replaced on single objects, in a way that can be undone."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from inspect import isfunction
+from functools import partial, update_wrapper
 from typing import Any
 
 _ABSENT = object()
-_OVER_THE_CLASS = "wraps_the_method_of_the_class"
-_COVERS = "covers_the_attribute"
+
+
+class _Wrapper:
+    """Calls `around(original, ...)`, and answers every question about itself as `original` would.
+
+    Trainers choose what to pass to a method by its signature, so a wrapper that hid it would change the training.
+    """
+
+    # In slots, so that other code's `functools.wraps` does not copy them and pass for ours.
+    __slots__ = ("__dict__", "around", "covered")
+
+    def __init__(self, original: Callable[..., Any], around: Callable[..., Any], covered: object = _ABSENT) -> None:
+        self.around: Callable[..., Any] | None = around  # None once it is undone
+        self.covered = covered  # the instance's attribute that it has replaced
+        update_wrapper(self, original)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        original = self.__wrapped__
+        return self.around(original, *args, **kwargs) if self.around else original(*args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """A bound method lends its function's attributes, among which may be a signature that still has `self`."""
+        return inspect.signature(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+    def __deepcopy__(self, memo: object) -> "_Wrapper":
+        return self  # like a function
+
+
+class overriding:
+    """Decorates a mixin's method, which then shows the signature of the one that it overrides, or is absent with it."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __set_name__(self, mixin: type, name: str) -> None:
+        self._mixin: Any = mixin
+        self._name = name
+
+    def __get__(self, instance: object, owner: type) -> Callable[..., Any]:
+        if owner is self._mixin:
+            return self._method
+        overridden = getattr(super(self._mixin, owner if instance is None else instance), self._name)
+        method = self._method if instance is None else partial(self._method, instance)
+        return _Wrapper(overridden, lambda _, /, *args, **kwargs: method(*args, **kwargs))
 
 
 def is_foreign(owner: object, name: str) -> bool:
     """Whether other code has set `name` on `owner` itself, whether or not one of our wrappers now covers it."""
-    value = vars(owner).get(name, _ABSENT)
-    return value is not _ABSENT and not (isfunction(value) and getattr(value, _OVER_THE_CLASS, False))
+    return _uncovered(vars(owner).get(name, _ABSENT)) is not _ABSENT
 
 
 def unpatched(attributes: dict[str, Any]) -> dict[str, Any]:
     """An object's attributes as they would be without our wrappers."""
-    found = {}
-    for name, value in attributes.items():
-        while isfunction(value) and hasattr(value, _COVERS):
-            value = getattr(value, _COVERS)
-        if value is not _ABSENT:
-            found[name] = value
-    return found
+    return {name: own for name, value in attributes.items() if (own := _uncovered(value)) is not _ABSENT}
+
+
+def _uncovered(value: object) -> object:
+    while type(value) is _Wrapper:
+        value = value.covered
+    return value
 
 
 @dataclass
@@ -33,7 +79,6 @@ class _Patch:
     name: str
     before: object
     value: object = None
-    in_force: bool = True
 
 
 class Patches:
@@ -43,17 +88,8 @@ class Patches:
 
     def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         """From now on `owner.name(...)` calls `wrapper(original, ...)`. A second call for one method does nothing."""
-        if (id(owner), name) in self._made:
-            return
-        original = getattr(owner, name)
-
-        def method(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs) if patch.in_force else original(*args, **kwargs)
-
-        setattr(method, _OVER_THE_CLASS, not is_foreign(owner, name))
-        setattr(method, _COVERS, vars(owner).get(name, _ABSENT))
-        self.set(owner, name, method)
-        patch = self._made[id(owner), name]
+        if (id(owner), name) not in self._made:
+            self.set(owner, name, _Wrapper(getattr(owner, name), wrapper, vars(owner).get(name, _ABSENT)))
 
     def set(self, owner: object, name: str, value: object) -> None:
         patch = self._made.setdefault((id(owner), name), _Patch(owner, name, vars(owner).get(name, _ABSENT)))
@@ -69,7 +105,8 @@ class Patches:
             self._others.pop()()
         while self._made:
             _, patch = self._made.popitem()
-            patch.in_force = False
+            if type(patch.value) is _Wrapper:
+                patch.value.around = None
             own = vars(patch.owner)
             if own.get(patch.name) is patch.value:
                 del own[patch.name]

@@ -12,6 +12,7 @@ from trainer_plugins.callbacks.base import StepCallback, wrapping
 from trainer_plugins.compat import checkpoints, collectives, fleet, saves, streaming, trainers, versions
 from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.compat.trainer_types import Arguments
+from trainer_plugins.patches import overriding
 from trainer_plugins.training import lack_of_room
 from trainer_plugins.training.run import run_of
 from trainer_plugins.weights import holding
@@ -29,6 +30,7 @@ class TrainerMixin:
     def _uses_plugins(self) -> bool:
         return any(isinstance(callback, StepCallback) for callback in self.callback_handler.callbacks)
 
+    @overriding
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Resumes straight into host memory. The stock method puts the whole state on the device first."""
         args = self.args
@@ -40,6 +42,7 @@ class TrainerMixin:
                 return trainers.load_optimizer_to_host(self, Path(checkpoint))
         super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
 
+    @overriding
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Refuses a damaged checkpoint. After an exception, which no callback sees, it leaves a plain model."""
         if resume_from_checkpoint is True and self._uses_plugins():
@@ -61,25 +64,30 @@ class TrainerMixin:
                 raise better from error
             raise
 
+    @overriding
     def _wrap_model(self, model: Layer, training: bool = True, **kwargs: Any) -> Layer:
         """A model from `on_host()` moves to the device, unless its parameters are to be offloaded."""
         with wrapping(self) if training else nullcontext():
             return super()._wrap_model(model, training=training, **kwargs)  # type: ignore[misc]
 
+    @overriding
     def _load_flex_checkpoint(self, checkpoint: str) -> None:
         """Only paddleformers calls it."""
         if self._uses_plugins():
             fleet.start_on_one_rank()
         super()._load_flex_checkpoint(checkpoint)  # type: ignore[misc]
 
+    @overriding
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         with streaming.reading(self) if self._uses_plugins() else nullcontext():
             super()._load_from_checkpoint(*args, **kwargs)  # type: ignore[misc]
 
+    @overriding
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         with streaming.writing(self) if self._uses_plugins() else nullcontext():
             super().save_model(*args, **kwargs)  # type: ignore[misc]
 
+    @overriding
     def _set_state_dict_in_model(self, state_dict: dict[str, Any]) -> None:
         """Refuses the weights of another model, of which the stock method would load whatever fits."""
         if self._uses_plugins():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import wraps
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -32,6 +33,7 @@ def around_stock_save(
     `save(folder)` runs the stock method with the checkpoint in that folder of `output_dir`, and `output_dir` as it is.
     """
 
+    @wraps(stock._save_checkpoint)
     def save_checkpoint(self: AnyTrainer, *args: Any, **kwargs: Any) -> None:
         def save(folder: str) -> None:
             method = stock._save_checkpoint
