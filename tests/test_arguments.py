@@ -8,6 +8,8 @@ from paddlenlp.trl import SFTConfig, SFTTrainer
 
 from tests.support import llama, train
 from trainer_plugins import ArgumentsMixin, OffloadCallback, TrainingArguments
+from trainer_plugins.flags import Flags
+from trainer_plugins.recipes import command_line
 
 
 def callbacks_of(args):
@@ -60,7 +62,7 @@ def test_the_home_folder(tmp_path, monkeypatch):
     assert not (tmp_path / "~").exists()
 
 
-@pytest.mark.parametrize("size", [None, 1e308])
+@pytest.mark.parametrize("size", ["large", 1e308])
 def test_a_bucket_that_is_no_size(tmp_path, size):
     with pytest.raises(ValueError, match="--optimizer_bucket_mb"):
         TrainingArguments(str(tmp_path), device="cpu", optimizer_bucket_mb=size)
@@ -112,3 +114,28 @@ def test_a_mix_keeps_its_defaults_and_takes_the_flags(tmp_path, kind):
 def test_an_sft_trainer_says_which_arguments_it_needs(tmp_path):
     with pytest.raises(TypeError, match=r"ArgumentsMixin, SFTConfig"):
         SFTTrainer(llama(), args=TrainingArguments(str(tmp_path), device="cpu"))
+
+
+@dataclass
+class WithOwnDefaults(TrainingArguments):
+    offload_dir: str = "own"
+
+
+@pytest.mark.parametrize("kind", [TrainingArguments, Mixed, Joined, WithOwnDefaults])
+def test_null_is_the_default(tmp_path, kind):
+    names = [flag.name for flag in fields(Flags)]
+    plain = {"output_dir": str(tmp_path), "device": "cpu", "report_to": "none"}
+    (tmp_path / "job.json").write_text(json.dumps(job := plain | dict.fromkeys(names)))
+    parser, expected = PdArgumentParser(kind), kind(**plain)
+    for (args,) in (parser.parse_json_file(str(tmp_path / "job.json")), parser.parse_dict(job)):
+        for name in (*names, "report_to"):
+            assert getattr(args, name) == getattr(expected, name), name
+
+
+def test_null_on_the_command_line_of_run_overrides_the_job_file(tmp_path):
+    args = TrainingArguments(str(tmp_path), device="cpu", offload_dir="state", offload_ratio=0.5, report_to="none")
+    found = command_line.split([word for flag in fields(Flags) for word in (f"--{flag.name}", "None")])
+    for name, value in found.flags.items():
+        setattr(args, name, value)
+    assert not found.theirs
+    assert vars(Flags()).items() <= vars(args).items()

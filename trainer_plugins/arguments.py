@@ -11,7 +11,7 @@ from trainer_plugins.callbacks.flatten import NpuFlattenCallback
 from trainer_plugins.callbacks.offload_activations import ActivationsCallback
 from trainer_plugins.compat import packages
 from trainer_plugins.compat.packages import Package
-from trainer_plugins.flags import Flags
+from trainer_plugins.flags import Flags, is_null
 from trainer_plugins.planning.placement import check_bucket, check_level
 
 _CALLBACKS = {
@@ -94,6 +94,9 @@ class ArgumentsMixin(Flags):
         self.flatten_param_grads, self.to_static = flatten, to_static
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FLAGS and is_null(value):  # see Note [Null in a job file]
+            # A subclass may have its own default, which code that later sets the flag to None means to be rid of.
+            value = getattr(Flags if name in vars(self) else type(self), name)
         super().__setattr__(name, value)
         if name == "offload_optimizer":
             vars(self).pop("_has_implied_offload", None)
@@ -140,4 +143,5 @@ def _nearest_of_rival_fields(cls: type) -> dict[str, Field[Any]]:
     return {name: nearest for name, found in rivals.items() if (nearest := min(found, key=distance)) is not found[0]}
 
 
-_WATCHED = {"report_to", *(option.name for option in fields(Flags))}
+_FLAGS = {option.name for option in fields(Flags)}
+_WATCHED = {"report_to", *_FLAGS}

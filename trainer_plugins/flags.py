@@ -1,13 +1,37 @@
 """The flags, as plain data."""
 
+import argparse
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import wraps
 from typing import Any
 
 from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB
 
+# Note [Null in a job file]
+# The trainers' parsers turn a JSON or YAML file into a command line, on which a null has become the word "None". It
+# would pass for the name of a folder, and be refused as a number. So each flag's parser action hands that word on as
+# None, which is also what `parse_dict` gives, and `ArgumentsMixin.__setattr__` puts the default in its place.
+NULL = "None"
+
+
+def is_null(value: object) -> bool:
+    return value is None or value in (NULL, [NULL])
+
+
+class _StoreOrNull(argparse.Action):
+    """The parsers choose a flag's `type` themselves, and only its action gets to replace that."""
+
+    def __init__(self, *, type: Callable[[str], object], nargs: str | None = None, **options: Any) -> None:
+        convert = wraps(type, updated=())(lambda word: None if word == NULL else type(word))
+        super().__init__(type=convert, nargs="*" if nargs == "+" else nargs, **options)  # a file's list may be empty
+
+    def __call__(self, parser: object, namespace: argparse.Namespace, values: object, *_: object) -> None:  # type: ignore[override]
+        setattr(namespace, self.dest, None if values == [None] else values)
+
 
 def _option(default: Any, text: str) -> Any:
-    return field(default=default, metadata={"help": text})
+    return field(default=default, metadata={"help": text, "action": _StoreOrNull})
 
 
 @dataclass

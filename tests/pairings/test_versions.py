@@ -1,8 +1,10 @@
 """What a user is told when the installation is not a tested one."""
 
+import json
 import subprocess
 import sys
 import warnings
+from dataclasses import fields
 from importlib import import_module, metadata
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import trainer_plugins
 from tests.pairings import installed, runs
 from tests.pairings.runs import paddle
 from trainer_plugins.compat import packages, versions
+from trainer_plugins.flags import Flags
 
 ROOT = Path(__file__).parents[2]
 each_trainer = pytest.mark.parametrize("package", installed.TRAINERS)
@@ -87,6 +90,20 @@ def test_the_flags_are_read_from_a_command_line(package, tmp_path):
     (args,) = parser.parse_args_into_dataclasses([*line.split(), "--amp_master_grad", "false"])
     assert args.offload_ratio == 0.5
     assert args.report_to == ["trainer_plugins.offload_optimizer", "trainer_plugins.auto_dp"]
+
+
+@each_trainer
+def test_null_in_a_job_file_is_the_default(package, tmp_path, monkeypatch):
+    parser = import_module(f"{package}.trainer").PdArgumentParser(runs.ours(package).TrainingArguments)
+    job = {"output_dir": str(tmp_path), "device": "cpu", "amp_master_grad": False}
+    job |= {flag.name: None for flag in fields(Flags)}
+    found = [parser.parse_dict(dict(job))]
+    for suffix in ("json", "yaml") if package == "paddleformers" else ("json",):  # JSON is also YAML
+        (file := tmp_path / f"job.{suffix}").write_text(json.dumps(job))
+        monkeypatch.setattr(sys, "argv", ["train.py", str(file)])
+        found.append(getattr(parser, f"parse_{suffix}_file_and_cmd_lines")())
+    for (args,) in found:
+        assert vars(Flags()).items() <= vars(args).items()
 
 
 @installed.long

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import NamedTuple
 
-from trainer_plugins.flags import Flags
+from trainer_plugins.flags import NULL, Flags
 
 _TYPES = {f"--{flag.name}": flag.type for flag in fields(Flags)}
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
@@ -34,7 +34,7 @@ def split(words: Sequence[str]) -> CommandLine:
 
 def _take_values(kind: object, waiting: deque[str]) -> list[str]:
     if kind is bool:
-        return [waiting.popleft()] if waiting and waiting[0].lower() in _TRUTHS else []
+        return [waiting.popleft()] if waiting and (waiting[0].lower() in _TRUTHS or waiting[0] == NULL) else []
     values: list[str] = []
     while waiting and not waiting[0].startswith("--") and (kind == list[str] or not values):
         values.append(waiting.popleft())
@@ -45,6 +45,8 @@ def _converted(name: str, values: list[str]) -> object:
     kind = _TYPES[name]
     if not values and kind is not bool:
         raise ValueError(f"{name} needs a value.")
+    if values == [NULL]:
+        return None
     try:
         if kind is bool:
             return _TRUTHS[values[0].lower()] if values else True
