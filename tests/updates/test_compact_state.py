@@ -11,7 +11,7 @@ from tests import loops, user_code
 from tests.parallel import models
 from tests.parallel.jobs import Job
 from tests.streaming.test_streamed_memory import host_bytes
-from tests.support import TINY, array, assert_close, llama, outcome, state, train
+from tests.support import TINY, Calls, array, assert_close, llama, outcome, state, train, weights
 from trainer_plugins import NpuFlattenCallback, OffloadCallback, TrainingArguments
 from trainer_plugins.kernels import threads
 
@@ -138,6 +138,30 @@ MIXES = [
 ]
 
 
+def with_edits(folder, **flags):
+    """Edits a weight and another's master after each step, and notes what the counterpart of each then is."""
+    seen = {}
+
+    @paddle.no_grad()
+    def edit(model, optimizer, state, **_):
+        first, second = model.lm_head.weight, model.llama.layers[0].mlp.up_proj.weight
+        first.scale_(0.5)
+        optimizer.state_dict()["master_weights"][second.name].scale_(1.5)
+        optimizer.set_state_dict(optimizer.state_dict())
+        seen[f"master {state.global_step}"] = array(optimizer.state_dict()["master_weights"][first.name])
+        seen[f"weight {state.global_step}"] = array(second)
+
+    settings = {"model": WIDE, "adam_epsilon": 1e-3, "max_steps": 3, "callbacks": [Calls(on_step_end=edit)], **BF16}
+    trainer = train(folder, **settings, **flags)
+    return seen | weights(trainer.model)
+
+
+def test_a_streamed_weight_and_its_master_are_edited_apart(npu, tmp_path):
+    expected = with_edits(tmp_path, trainer_class=StockTrainer)
+    for flags in ({"offload_state_bits": 16}, {"offload_state_bits": 8, "offload_dir": str(tmp_path)}):
+        assert_close(with_edits(tmp_path, offload_parameters=True, **flags), expected, STATE_ERROR[16])
+
+
 def resumed_and_unbroken(folder, **flags):
     flags |= {"model": WIDE, "save_strategy": "steps", "save_steps": 2, "optimizer_bucket_mb": 0.01}
     flags["offload_dir"] = str(folder.parent) if "offload_dir" in flags else None
@@ -186,12 +210,15 @@ def test_host_bytes(npu, tmp_path, caplog, bits, limit):
     assert "changes the mathematics" in caplog.text
 
 
+STREAMED = {"offload_parameters": True, "offload_state_bits": 16}
+
+
 def scenarios(ranks, device):
     flags = {"auto_dp": True, "offload_state_bits": 8, "adam_epsilon": 1e-3, **BF16}
     return {
         str(level): partial(resumed_and_unbroken, auto_dp_sharding_level=level, offload_parameters=level == 2, **flags)
         for level in range(4)
-    }
+    } | {"edits": partial(with_edits, auto_dp=True, auto_dp_sharding_level=1, **STREAMED)}
 
 
 def test_on_two_ranks(npu, tmp_path):
@@ -201,6 +228,8 @@ def test_on_two_ranks(npu, tmp_path):
         for resumed, unbroken in job[level]:
             assert_close(resumed, job[level][0][1], 0)
             assert_close(unbroken, expected, STATE_ERROR[8])
+    for found in job["edits"]:
+        assert_close(found, with_edits(tmp_path, gradient_accumulation_steps=2), STATE_ERROR[16])
 
 
 def test_bad_input(tmp_path):

@@ -1,7 +1,7 @@
 """Compact state: a store of codes, the scales of 8-bit moments, and the float32 values that the codes stand for."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from trainer_plugins.memory.columns import Column
 from trainer_plugins.memory.host_memory import Copied
 from trainer_plugins.memory.link import Link
 from trainer_plugins.memory.stores import Store
+from trainer_plugins.memory.upper_halves import UpperHalves
 from trainer_plugins.memory.values import Values
 from trainer_plugins.planning.compact import GROUP, SCALE_BYTES, UPPER, scales_of
 from trainer_plugins.planning.layout import Bucket, Layout, Rows, Span
@@ -37,12 +38,19 @@ class _Scales(Column):
 
 
 class CompactStore(Store):
-    def __init__(self, codes: Store, layout: Layout, weights: Column) -> None:
+    def __init__(self, codes: Store, layout: Layout, weights: Column, directory: str | None) -> None:
         """Unless `codes` has the master weights' upper halves, those are the `weights`."""
-        self._codes, self._layout, self._upper = codes, layout, codes.columns.get(UPPER, weights)
+        self._codes, self._layout = codes, layout
         self.columns, self.resident = codes.columns, codes.resident
+        is_shared = MASTER in self.columns and self.is_coded(MASTER) and UPPER not in self.columns
+        self.shared = UpperHalves(weights, directory) if is_shared else None
+        self._upper: Column = self.columns[UPPER] if UPPER in self.columns else self.shared or weights
         eight_bits = [name for name, column in codes.columns.items() if column.dtype == "uint8"]
         self._scales = {scales_of(name): _Scales(layout.rows) for name in eight_bits}
+
+    def before_update(self, active: np.ndarray) -> None:
+        if self.shared:
+            self.shared.restore(active)
 
     def visiting(self, buckets: Sequence[Bucket]) -> AbstractContextManager[None]:  # type: ignore[override]
         return self._codes.visiting(buckets)
@@ -78,7 +86,9 @@ class _Coded(Values):
 
     def write(self, segment: Span, values: Tensor) -> None:
         self._link.worker.finish()
-        self._convert(Rows([segment]), self._link.to_host(values), encodes=True)
+        plain, beside = self._link.to_host(values), self._beside
+        with beside.replacing(segment, plain) if isinstance(beside, UpperHalves) else nullcontext():
+            self._convert(Rows([segment]), plain, encodes=True)
 
     def _convert(self, rows: Rows, plain: Tensor, *, encodes: bool) -> None:
         values = plain.data_ptr() + (rows.start - rows.start[0]) * plain.element_size()

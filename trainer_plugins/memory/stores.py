@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
+import numpy as np
+
 from trainer_plugins.memory import host_memory
 from trainer_plugins.memory.columns import Blocks, Column
 from trainer_plugins.memory.host_memory import Copied
@@ -16,6 +18,10 @@ from trainer_plugins.planning.specs import SlotSpec
 class Store(Protocol):
     columns: dict[str, Blocks]
     resident: bool  # whether what `open` gives for any bucket serves for all
+
+    def before_update(self, active: np.ndarray) -> None:
+        """The parameters of the mask are about to be updated."""
+        return
 
     @contextmanager
     def visiting(self, buckets: Sequence[Bucket]) -> Iterator[None]:

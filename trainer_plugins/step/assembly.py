@@ -173,10 +173,14 @@ class Assembly:
         )
 
     def _store_of(self, plan: LanePlan) -> Store:
-        store = self._plain_store_of(plan)
-        return (
-            store if plan.traits.state_bits == EXACT else CompactStore(store, plan.layout, self._weights[plan].column)
-        )
+        store, weights = self._plain_store_of(plan), self._weights[plan]
+        if plan.traits.state_bits == EXACT:
+            return store
+        compact = CompactStore(store, plan.layout, weights.column, self._blueprint.placement.directory)
+        if compact.shared and isinstance(weights, HostedWeights):
+            for index, hosted in enumerate(weights.hosted):
+                hosted.around_edit = compact.shared.watcher(index)
+        return compact
 
     def _plain_store_of(self, plan: LanePlan) -> Store:
         large, directory = plan.stored_slots, self._blueprint.placement.directory

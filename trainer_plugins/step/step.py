@@ -77,6 +77,7 @@ class Step:
         for lane, update, active, scale in zip(self.lanes, self.assembly.updates, present, scales, strict=True):
             if active.any():
                 with devices.stage("update"):
+                    lane.state.store.before_update(active)
                     update.apply(active, scale, ready)
                 lane.advance_powers(active)
         if self.exchange.sharded or self.state.is_exposed:  # otherwise the update goes on beside the next pass

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 import paddle
@@ -29,6 +29,8 @@ class Hosted(Fetched):
         self.update: Future[None] | None = None  # of the home, if one is under way
         self.was_edited = False
         self.row_sink: RowSink | None = None  # while a step keeps its gradient on the host
+        # See Note [A weight that is half of its master].
+        self.around_edit: Callable[[], AbstractContextManager[None]] = nullcontext
         self._upload: Transfer | None = None
         self._buffer: Tensor | None = None
         self._edits: Edits | None = None
@@ -135,7 +137,8 @@ class Hosted(Fetched):
             self._wait_for_upload()
             if (tensor.shape, tensor.dtype) != (self._shape, self.home.dtype):
                 self._new_home()
-            self.link.copy(self._home, tensors.contiguous(tensor))
+            with self.around_edit():
+                self.link.copy(self._home, tensors.contiguous(tensor))
             absence.set_blank(tensor, blank=False)
 
     def _new_home(self) -> None:

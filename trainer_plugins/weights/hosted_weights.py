@@ -36,7 +36,8 @@ class HostedWeights(Weights):
         for index, one in enumerate(self.hosted):
             if one.home is not self._homes[index]:
                 check_form(self.params[index], self._forms[index])
-                self._homes[index] = one.home
+                with one.around_edit():
+                    self._homes[index] = one.home
 
     def edited(self) -> set[int]:
         """Those that other code has changed since the last call."""
