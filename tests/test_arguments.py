@@ -73,7 +73,7 @@ def test_a_bucket_that_is_no_size(tmp_path, size):
     [
         ({"auto_dp_sharding_level": 2}, "--auto_dp_sharding_level has no effect without --auto_dp."),
         ({"offload_update": "host", "flatten_param_grads": True}, "--offload_update has no effect without --offload_o"),
-        ({"fp16": True, "fp16_opt_level": "O2", "amp_master_grad": True}, "never unscales"),
+        ({"fp16": True, "fp16_opt_level": "O2", "amp_master_grad": True, "offload_optimizer": True}, None),
         ({"offload_update": "host", "callbacks": [OffloadCallback()]}, None),
     ],
 )

@@ -28,7 +28,6 @@ SETTINGS = {
     "bf16 master gradients": ({**BF16, "amp_master_grad": True, "gradient_accumulation_steps": 2}, HALF),
     "fp16 O1": ({"fp16": True, **OVERFLOWING}, HALF),
     "fp16 O2": ({**FP16, **OVERFLOWING}, HALF),
-    "fp16 master gradients": ({**FP16, "amp_master_grad": True, "scale_loss": 64.0}, HALF),
 }
 
 

@@ -69,6 +69,16 @@ CASES = {
     "shared gradient": ({"model": models.SharedGradient, "optimizer": models.momentum}, {}, 1e-4),
     "lora": ({"model": models.lora}, {}, 1e-4),
     "master gradients": ({**BF16, "amp_master_grad": True}, {"offload_optimizer": True}, 3e-2),
+    "fp16 master gradients": (
+        {"fp16": True, "fp16_opt_level": "O2", "scale_loss": 256.0, "adam_epsilon": 1e-2, "max_grad_norm": 0},
+        {"amp_master_grad": True},
+        2e-2,
+    ),
+    "overflow of master gradients": (
+        {"fp16": True, "fp16_opt_level": "O2", "scale_loss": 2.0**36, "max_steps": 2},
+        {"amp_master_grad": True, "offload_gradients": True},
+        0,
+    ),
     "overflow": ({"fp16": True, "scale_loss": 2.0**36, "max_steps": 3}, {}, 0),
     "fp16": ({"fp16": True, "scale_loss": 256.0, "optimizer": models.grouped_momentum}, {}, 1e-2),
 }

@@ -1,10 +1,12 @@
 """`--auto_dp`."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import paddle
 from paddle.nn import Layer
 
+from trainer_plugins.callbacks import master_gradients
 from trainer_plugins.callbacks.base import StepCallback, with_common_flags
 from trainer_plugins.compat import collectives, fleet, layer_hooks, layers, trainers
 from trainer_plugins.compat.callers import Caller
@@ -14,6 +16,7 @@ from trainer_plugins.compat.trainer_types import Arguments, Control, State
 from trainer_plugins.log import logger
 from trainer_plugins.parallel import agreement
 from trainer_plugins.parallel.data_parallel import excluded_parameters
+from trainer_plugins.patches import Patches
 from trainer_plugins.planning.placement import check_level
 from trainer_plugins.training.plain_loop import start_on_ranks
 from trainer_plugins.training.run import Run
@@ -35,6 +38,7 @@ class AutoDPCallback(StepCallback):
     def __init__(self, sharding_level: int | None = None, exclude_layer: object = None) -> None:
         self._level = None if sharding_level is None else check_level(sharding_level)
         self._exclude = exclude_layer
+        self._on_one_rank = Patches()
 
     def on_init_end(
         self, args: Arguments, state: State, control: Control, model: Layer = None, **kwargs: object
@@ -43,12 +47,21 @@ class AutoDPCallback(StepCallback):
         self.check_models(model)
         super().on_init_end(args, state, control)
 
+    def on_step_begin(self, args: Arguments, state: State, *others: Any, **kwargs: Any) -> None:
+        super().on_step_begin(args, state, *others, **kwargs)
+        master_gradients.unscale_without_a_step(args, state, self._on_one_rank)
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        self._on_one_rank.undo()
+        super().on_train_end(*args, **kwargs)
+
     def check_models(self, model: Layer) -> None:
         if collectives.world_size() > 1:
             agreement.check_same_model(collectives.world(), model)
             _refuse_distributed(model.parameters())
 
     def _start(self, args: Arguments, optimizer: AnyOptimizer, model: Layer | None, loop: Caller | None) -> Run | None:
+        self._on_one_rank.undo()
         refuse_other_parallelism(args, optimizer)
         if model is None:
             raise ValueError("AutoDPCallback got no model. Add it to a Trainer, or pass model=.")

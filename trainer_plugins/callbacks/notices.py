@@ -29,24 +29,13 @@ _OPTIONS = {  # each one's default, and the flags of which it needs one
 
 def due(args: Arguments, flags: Collection[str]) -> list[str]:
     """The warnings, where `flags` are the features that are on."""
-    found = [
+    return [
         f"--{name} has no effect without {' or '.join(f'--{flag}' for flag in needed)}."
         for name, (default, needed) in _OPTIONS.items()
         if getattr(args, name, default) not in (default, [])
         and not any(flag in flags for flag in needed)
         and not (name == "optimizer_bucket_mb" and getattr(args, "offload_activations", False))
     ]
-    has_master_grad = getattr(args, "fp16", False) and getattr(args, "amp_master_grad", False)
-    if (
-        has_master_grad
-        and getattr(args, "fp16_opt_level", None) == "O2"
-        and not getattr(args, "use_hybrid_parallel", False)
-    ):
-        found.append(
-            "With --fp16 and --amp_master_grad the stock trainer never unscales the gradients nor finds an overflow, "
-            "and these flags train as it does. Remove --amp_master_grad, or use --bf16."
-        )
-    return found
 
 
 def warn(args: Arguments, flags: Collection[str]) -> None:

@@ -2,6 +2,7 @@
 
 from paddle.nn import Layer
 
+from trainer_plugins.callbacks import master_gradients
 from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.compat.trainer_types import Arguments, Control, State
 from trainer_plugins.compat.trainers import TrainerCallback
@@ -31,6 +32,9 @@ class ActivationsCallback(TrainerCallback):
             logger.info("--offload_activations: what the backward pass needs waits in host memory.")
         elif not link.remote:
             logger.info("--offload_activations: on the CPU there is nothing to move.")
+
+    def on_step_begin(self, args: Arguments, state: State, control: Control, **kwargs: object) -> None:
+        master_gradients.unscale_without_a_step(args, state, self._patches)
 
     def on_train_end(self, *args: object, **kwargs: object) -> None:
         self._patches.undo()

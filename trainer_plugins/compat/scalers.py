@@ -1,7 +1,7 @@
 """The loss scaler's private side."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import TypeAlias
 
@@ -9,8 +9,15 @@ import paddle
 from paddle import _C_ops
 from paddle.amp.grad_scaler import OptimizerState
 
-from trainer_plugins.compat import callers, optimizers
+from trainer_plugins.compat import callers, grads, optimizers
 from trainer_plugins.compat.tensors import Tensor, local
+from trainer_plugins.patches import Patches, is_foreign
+
+# Note [Master gradients under a loss scaler]
+# `--amp_master_grad` moves each gradient to `param.main_grad`, and Paddle's plain scaler looks only at `param.grad`.
+# So in fp16 the stock trainer updates with gradients that are still multiplied by the loss scale, and with infinite
+# ones too. Only fleet's scalers look at both. With any flag of ours, master gradients are unscaled and searched for an
+# overflow like any others: by the step where there is one, and otherwise by `show_main_grads`.
 
 Scaler: TypeAlias = paddle.amp.AmpScaler
 UNSCALE = "_unscale"
@@ -33,6 +40,25 @@ def has_unscaled(scaler: Scaler, optimizer: optimizers.AnyOptimizer) -> bool:
 def is_plain(scaler: Scaler) -> bool:
     """Whether it unscales as `GradScaler` does. Fleet's scalers also talk to other ranks, and are left to do so."""
     return scaler.is_enable() and type(scaler)._unscale is paddle.amp.AmpScaler._unscale and UNSCALE not in vars(scaler)
+
+
+def sees_main_grad(scaler: Scaler) -> bool:
+    """Any other way to unscale than Paddle's plain one is fleet's, or the user's own."""
+    return type(scaler)._unscale is not paddle.amp.AmpScaler._unscale or is_foreign(scaler, UNSCALE)
+
+
+def show_main_grads(scaler: Scaler, patches: Patches) -> None:
+    """Makes a plain scaler unscale master gradients too."""
+
+    def unscale_all(original: Callable[..., None], optimizer: optimizers.AnyOptimizer) -> None:
+        was_due = is_due(scaler, optimizer)
+        original(optimizer)
+        params = [param for param in optimizers.parameters(optimizer) if grads.has_main_grad(param)]
+        if was_due and (found := [one for one in grads.read(params, main=True) if one is not None]):
+            record_unscaled(scaler, optimizer, [overflow_of(scaler), *unscale(found, scale_of(scaler))])
+
+    for name in unscaling_methods(scaler) if is_plain(scaler) else ():
+        patches.wrap(scaler, name, unscale_all)
 
 
 def unscaling_methods(scaler: Scaler) -> list[str]:
@@ -58,7 +84,10 @@ def record_unscaled(scaler: Scaler, optimizer: optimizers.AnyOptimizer, flags: S
 
 
 def add_overflow(optimizer: optimizers.AnyOptimizer, flags: Sequence[Tensor]) -> None:
-    optimizer._set_auxiliary_var("found_inf", reduce(paddle.logical_or, flags, optimizers.take_overflow(optimizer)))
+    if flags:
+        own = optimizers.take_overflow(optimizer)
+        own = own if isinstance(own, Tensor) else paddle.full([1], bool(own), "bool")  # one of fleet's gives a number
+        optimizer._set_auxiliary_var("found_inf", reduce(paddle.logical_or, flags, own))
 
 
 def calling() -> Scaler | None:

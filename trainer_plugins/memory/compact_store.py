@@ -44,7 +44,7 @@ class CompactStore(Store):
         self.columns, self.resident = codes.columns, codes.resident
         is_shared = MASTER in self.columns and self.is_coded(MASTER) and UPPER not in self.columns
         self.shared = UpperHalves(weights, directory) if is_shared else None
-        self._upper: Column = self.columns[UPPER] if UPPER in self.columns else self.shared or weights
+        self._upper: Column = self.shared or self.columns.get(UPPER) or weights
         eight_bits = [name for name, column in codes.columns.items() if column.dtype == "uint8"]
         self._scales = {scales_of(name): _Scales(layout.rows) for name in eight_bits}
 

@@ -88,12 +88,11 @@ class Step:
         if self.residency:
             self.residency.refresh()
 
-    def unscale(self, scale: Tensor, *, only_taken: bool = False) -> list[Tensor]:
-        """The scaler's part of the step. Returns overflow flags, which are still on the device."""
+    def unscale(self, scale: Tensor, *, chosen: Callable[[Lane], bool] = lambda _: True) -> list[Tensor]:
+        """The scaler's part of the step, for the `chosen` lanes. Returns overflow flags, still on the device."""
         flags = []
         for lane, active in zip(self.lanes, self._gradients(), strict=True):
-            # The stock scaler does not see `main_grad`, so under `amp_master_grad` the clip alone shrinks it.
-            if lane.traits.main_grad or (only_taken and not lane.gradients.taken):
+            if not chosen(lane):
                 continue
             column = lane.gradients.column
             if column.on_host and (lane.gradients.taken or column.dtype in dtypes.HALF):

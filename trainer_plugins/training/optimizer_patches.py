@@ -94,7 +94,7 @@ class OptimizerPatches:
         self._knows_scalers = True
         for scaler in scalers.all_enabled():
             if scalers.has_unscaled(scaler, self._run.outer):
-                flags = self._run.with_step(partial(Step.unscale, scale=scalers.scale_of(scaler), only_taken=True))
+                flags = self._run.with_step(partial(_unscale_the_rest, scaler))
                 scalers.record_unscaled(scaler, self._run.outer, [scalers.overflow_of(scaler), *flags])
                 self._unscaled = True
             self.use_scaler(scaler, patches)
@@ -120,10 +120,11 @@ class OptimizerPatches:
             self._averaged = mesh_step(self._optimizer, blueprint.groups, blueprint.parallel, limit, chosen)
             return
         unscaled, self._unscaled = self._unscaled, False
-        # In a plain loop nobody has told us of the scaler, and it cannot have seen the gradients that we took.
+        # In a plain loop nobody has told us of the scaler, and it cannot have seen all the gradients.
         has_scaler = optimizers.take_overflow(self._optimizer) is not None
-        if has_scaler and not unscaled and self._taken() and (scaler := scalers.calling()):
-            scalers.add_overflow(self._optimizer, step.unscale(scalers.scale_of(scaler), only_taken=True))
+        is_hidden = any(lane.gradients.taken or lane.traits.main_grad for lane in step.lanes)
+        if has_scaler and not unscaled and is_hidden and (scaler := scalers.calling()):
+            scalers.add_overflow(self._optimizer, _unscale_the_rest(scaler, step))
         step(chosen)
 
     def _backward(
@@ -209,6 +210,16 @@ class OptimizerPatches:
                 step.before_loading_state()
         slots.StateTables(self._optimizer).load(original, state_dict)
         self._run.state_loaded()
+
+
+def _unscale_the_rest(scaler: Scaler, step: Step) -> list[Tensor]:
+    """Unscales what `scaler` has passed over. See Note [Master gradients under a loss scaler]."""
+    is_blind = not scalers.sees_main_grad(scaler)
+    if not is_blind and not any(lane.gradients.taken for lane in step.lanes):
+        return []
+    return step.unscale(
+        scalers.scale_of(scaler), chosen=lambda lane: lane.gradients.taken or (is_blind and lane.traits.main_grad)
+    )
 
 
 def _called_by_framework() -> bool:

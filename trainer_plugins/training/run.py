@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
-from trainer_plugins.compat import devices, layers, optimizers, slots
+from trainer_plugins.compat import devices, grads, layers, optimizers, slots
 from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.optimizers import AnyOptimizer, Optimizer
 from trainer_plugins.compat.scalers import Scaler
@@ -138,7 +138,9 @@ class Run:
         self._forms |= {param.name: SPARSE for param in layers.sparse_parameters(model)}
 
     def use_scaler(self, scaler: Scaler) -> None:
-        if self.placement.owns_gradients and not self.prepare().blueprint.on_mesh:
+        step = self.prepare()
+        has_main_grad = any(lane.traits.main_grad for lane in step.lanes)
+        if (self.placement.owns_gradients or has_main_grad) and not step.blueprint.on_mesh:
             self._patches.use_scaler(scaler, self.until_the_end)
 
     def prepare(self) -> Step:
@@ -231,6 +233,15 @@ class Run:
         if self.loop is None:
             self._patches.find_scalers(self.until_the_end)
 
+    def _look_out_for_scalers(self, step: Step) -> None:
+        """A plain loop may unscale master gradients that no keeper watches. By its first pass, it has its scaler."""
+        if lanes := [lane for lane in step.lanes if lane.traits.main_grad and lane not in step.gradients.kept]:
+            grads.after_accumulation(lanes[-1].settings.params[-1:], self._on_master_gradient)
+
+    def _on_master_gradient(self, _: int) -> None:
+        if self.phase is Phase.TRAINING:
+            self._on_touch()
+
     def _forget_step(self) -> None:
         if self.step:
             self.step.state.forget()
@@ -255,6 +266,8 @@ class Run:
         for lane in self.step.lanes if self._idle else ():
             lane.gradients.include(np.array([param.name in self._idle for param in lane.settings.params]))
         self._idle = set()
+        if self.loop is None:
+            self._look_out_for_scalers(self.step)
         return self.step
 
     def _final_blueprint(self) -> Blueprint:
