@@ -57,7 +57,7 @@ class TakenGradients(Gradients):
 
     def show(self, index: int) -> None:
         if self.held[index] and index not in self._loans and grads.of(self.params[index]) is None:
-            self._loans.lend(index, self._read(index))
+            self._loans.lend(index, self._searched(index))
 
     def lent_parameters(self) -> list[Tensor]:
         return [param for index, param in enumerate(self.params) if index in self._loans]
@@ -69,6 +69,8 @@ class TakenGradients(Gradients):
         self._loans.cancel(index)
         super().clear_one(index, set_to_zero=set_to_zero)
         if self.held[index]:
+            if self.scale.unchecked:
+                self._searched(index)
             self._write(index, devices.host_zeros(self.layout.places[index].length, self.column.dtype))
             self.held[index] = set_to_zero
 
@@ -115,6 +117,11 @@ class TakenGradients(Gradients):
         else:
             self._pending = True
             self._write(index, tensors.converted(values, self.column.dtype))
+
+    def _searched(self, index: int) -> Tensor:
+        values = self._read(index)
+        self.scale.search(tensors.as_array(values))
+        return values
 
     def _read(self, index: int) -> Tensor:
         return self._link.to_host(self.column.view(self.layout.places[index]))

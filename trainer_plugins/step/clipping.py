@@ -64,6 +64,8 @@ class Clipper:
                 own.append((lane, np.where(searched, self._searched_sum, into)))
         flag = optimizers.take_overflow(optimizer)
         totals = norms.measure(own, self._searched_sum + 1, flag, self._link)
+        if any(lane.gradients.scale.overflowed for lane in self._lanes):
+            totals = totals._replace(overflow=True)
         if flag is not None or any(into.max() != NO_SUM for into in sums):
             totals = Totals(*self._exchange.total(*totals))
         if flag is not None:
