@@ -4,6 +4,8 @@ from typing import NamedTuple, TypeAlias
 
 import paddle
 
+from trainer_plugins.compat.tensors import number
+
 GradientClip: TypeAlias = paddle.nn.clip.ClipGradBase
 NONE, GLOBAL_NORM, NORM, VALUE, CUSTOM = range(5)
 
@@ -21,11 +23,11 @@ def describe(clip: GradientClip | None) -> Clip:
     if "_dygraph_clip" in vars(clip):
         return Clip(CUSTOM)
     if type(clip) is paddle.nn.ClipGradByGlobalNorm:
-        return Clip(GLOBAL_NORM, float(clip.clip_norm))
+        return Clip(GLOBAL_NORM, number(clip.clip_norm))
     if type(clip) is paddle.nn.ClipGradByNorm:
-        return Clip(NORM, float(clip.clip_norm))
+        return Clip(NORM, number(clip.clip_norm))
     if type(clip) is paddle.nn.ClipGradByValue:
-        return Clip(VALUE, float(clip.max), float(clip.min))
+        return Clip(VALUE, number(clip.max), number(clip.min))
     return Clip(CUSTOM)
 
 

@@ -10,7 +10,7 @@ import paddle
 from paddle.base.layer_helper import LayerHelper
 from paddle.optimizer import Optimizer
 
-from trainer_plugins.compat.tensors import Tensor, opened
+from trainer_plugins.compat.tensors import Tensor, number, opened
 from trainer_plugins.patches import is_foreign
 
 RATE, REGULARIZER, NEEDS_CLIP = "optimize_attr", "regularizer", "need_clip"  # attributes of a parameter
@@ -230,7 +230,7 @@ def penalty(regularizer: paddle.regularizer.WeightDecayRegularizer | None) -> tu
     if regularizer is None:
         return 0.0, 0.0
     if type(regularizer) is paddle.regularizer.L1Decay:
-        return float(regularizer._coeff), 0.0
+        return number(regularizer._coeff), 0.0
     if type(regularizer) is paddle.regularizer.L2Decay:
-        return 0.0, float(regularizer._coeff)
+        return 0.0, number(regularizer._coeff)
     return None

@@ -28,4 +28,4 @@ def _first_step(kind: type, **options: object) -> float:
         weight = paddle.base.framework.EagerParamBase.from_tensor(paddle.ones([1], "float32"))
         weight._copy_gradient_from(paddle.ones([1], "float32"))
         kind(1.0, beta2=0.99, epsilon=1.0, parameters=[weight], **options).step()
-        return 1 - float(weight)
+        return 1 - weight.item()

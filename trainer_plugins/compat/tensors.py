@@ -114,6 +114,11 @@ def as_array(tensor: Tensor) -> np.ndarray:
     return np.frombuffer(memory, dtypes.numeric(dtype))
 
 
+def number(value: Any) -> float:
+    """Of a number, or of a tensor or an array with one element. From NumPy 2.5 on, `float` refuses the shape [1]."""
+    return float(value.item() if isinstance(value, Tensor | np.ndarray) else value)
+
+
 def checksum(tensor: Tensor) -> int:
     """Of a contiguous tensor in host memory."""
     return zlib.crc32(as_array(tensor).view(np.uint8).data)

@@ -71,7 +71,7 @@ class State:
 
     def _create_small(self, param: int, slot: Slot, value: Tensor | None) -> None:
         if slot.name in self.powers:
-            self.powers[slot.name][param] = slot.fill if value is None else float(value.cpu())
+            self.powers[slot.name][param] = slot.fill if value is None else tensors.number(value)
             return
         with devices.using("cpu" if slot.on_cpu else paddle.get_device()):
             self._small[param][slot.name] = paddle.full(slot.shape, slot.fill, slot.dtype)

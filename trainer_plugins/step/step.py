@@ -7,7 +7,7 @@ import numpy as np
 from trainer_plugins import dtypes
 from trainer_plugins.compat import devices, grads, meshes, optimizers, scalers
 from trainer_plugins.compat.slots import Slot, StateTables
-from trainer_plugins.compat.tensors import Tensor, local
+from trainer_plugins.compat.tensors import Tensor, local, number
 from trainer_plugins.memory import host_memory
 from trainer_plugins.memory.link import Link
 from trainer_plugins.parallel.exchange import Edited
@@ -97,7 +97,7 @@ class Step:
             column = lane.gradients.column
             if column.on_host and (lane.gradients.taken or column.dtype in dtypes.HALF):
                 # The norm's pass finds an overflow, and the update's pass unscales.
-                lane.gradients.scale.unscale(float(scale))
+                lane.gradients.scale.unscale(number(scale))
                 continue
             # Some devices' kernels take a byte of scratch for each element of an operand, so those are kept short.
             if found := norms.pieces(lane, np.where(active, 0, norms.NO_SUM), parts=4):

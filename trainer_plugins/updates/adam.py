@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from trainer_plugins.compat import devices, probes
+from trainer_plugins.compat.tensors import number
 from trainer_plugins.kernels import adam_loop
 from trainer_plugins.kernels.compact_adam_loop import compact_adam
 from trainer_plugins.memory.columns import Column
@@ -28,7 +29,7 @@ class AdamKernel(HostKernel):
         power1, power2 = powers["beta1_pow_acc"], powers["beta2_pow_acc"]
         form = probes.adam_form(devices.kind(), decoupled=self.decoupled)
         ratios = settings.ratios() if form.heeds_ratio else 1.0
-        rate = float(settings.optimizer.get_lr()) * settings.rates() * ratios
+        rate = number(settings.optimizer.get_lr()) * settings.rates() * ratios
         decay = settings.option("weight_decay") * settings.decays() if self.decoupled else 0.0
         correction = np.sqrt(1 - power2)
         l1, l2 = settings.penalties()

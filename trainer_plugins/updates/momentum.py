@@ -6,6 +6,7 @@ import numpy as np
 
 from trainer_plugins.compat import optimizers
 from trainer_plugins.compat.optimizers import Optimizer
+from trainer_plugins.compat.tensors import number
 from trainer_plugins.kernels.momentum_loop import descend
 from trainer_plugins.memory.columns import Column
 from trainer_plugins.planning.layout import Rows
@@ -16,7 +17,7 @@ from trainer_plugins.updates.settings import Scales, Settings
 
 class SgdKernel(HostKernel):
     def __init__(self, settings: Settings, powers: Mapping[str, np.ndarray], scales: Scales) -> None:
-        rate = float(settings.optimizer.get_lr()) * settings.rates()
+        rate = number(settings.optimizer.get_lr()) * settings.rates()
         self._table = np.array([*scales, *settings.penalties(), rate, *np.zeros((2, len(rate)))])
 
     def apply(

@@ -8,7 +8,7 @@ import numpy as np
 
 from trainer_plugins.compat import optimizers
 from trainer_plugins.compat.optimizers import Group, Optimizer
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.tensors import Tensor, number
 
 
 class Scales(NamedTuple):
@@ -32,7 +32,8 @@ class Settings:
 
     def option(self, name: str) -> np.ndarray:
         """An option that belongs to the group, such as "beta1"."""
-        return np.array([float(optimizers.option(self.optimizer, group, name)) for group in self.groups])[self.group_of]
+        values = [number(optimizers.option(self.optimizer, group, name)) for group in self.groups]
+        return np.array(values)[self.group_of]
 
     def rates(self) -> np.ndarray:
         """Each parameter's multiple of the learning rate."""
@@ -40,7 +41,7 @@ class Settings:
 
     def ratios(self) -> np.ndarray:
         ratio = optimizers.rate_ratio(self.optimizer)
-        return np.ones(len(self.params)) if ratio is None else np.array([float(ratio(p)) for p in self.params])
+        return np.ones(len(self.params)) if ratio is None else np.array([number(ratio(p)) for p in self.params])
 
     def decays(self) -> np.ndarray:
         """Whether AdamW's weight decay applies."""
@@ -99,12 +100,12 @@ class Settings:
 def _snapshot(value: Any) -> Any:
     """A rate may be a tensor, which changes in place."""
     if isinstance(value, dict):
-        return {key: float(item) if isinstance(item, Tensor) else item for key, item in value.items()}
+        return {key: number(item) if isinstance(item, Tensor) else item for key, item in value.items()}
     return value
 
 
 def _rates(options: list[dict[str, Any] | None]) -> np.ndarray:
-    return np.array([float((option or {}).get("learning_rate", 1.0)) for option in options])
+    return np.array([number((option or {}).get("learning_rate", 1.0)) for option in options])
 
 
 def _distinct(values: list[Any]) -> tuple[list[Any], np.ndarray]:
