@@ -2,7 +2,9 @@
 
 from .compiler import build
 from .controls import (
+    PageLocks,
     ascend,
+    broken,
     capped,
     counters,
     idle_at,
@@ -13,13 +15,16 @@ from .controls import (
     release_cache,
     reset_counters,
     reset_peak,
+    selected_device,
     timed,
 )
 from .ranks import run_ranks
 from .variables import environment
 
 __all__ = [
+    "PageLocks",
     "ascend",
+    "broken",
     "build",
     "capped",
     "counters",
@@ -33,5 +38,6 @@ __all__ = [
     "reset_counters",
     "reset_peak",
     "run_ranks",
+    "selected_device",
     "timed",
 ]

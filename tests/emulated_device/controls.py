@@ -73,6 +73,30 @@ def ascend() -> Iterator[None]:
 
 
 @contextmanager
+def broken() -> Iterator[None]:
+    """Asynchronous copies, waits for events and questions about memory fail, and Paddle's C++ throws."""
+    with _exchanged(_plugin().emu_exchange_broken, 1):
+        yield
+
+
+def selected_device() -> int | None:
+    """The one that the calling thread has selected, if any."""
+    number = _plugin().emu_selected_device()
+    return None if number < 0 else number
+
+
+class PageLocks:
+    """Stands where CUDA's driver pins memory. What it has locked does not count in `pageable_h2d_bytes`."""
+
+    def lock(self, address: int, size: int) -> bool:
+        _plugin().emu_lock_pages(ctypes.c_size_t(address), ctypes.c_size_t(size))
+        return True
+
+    def unlock(self, address: int) -> None:
+        _plugin().emu_unlock_pages(ctypes.c_size_t(address))
+
+
+@contextmanager
 def capped(bytes: int) -> Iterator[None]:
     """Limits the device's memory, tensors that already exist included. Past the limit, Paddle raises MemoryError."""
     release_cache()  # Paddle would hand out its cached memory without asking the device
@@ -117,7 +141,7 @@ def _plugin() -> ctypes.CDLL:
     """Opens the library that Paddle has loaded, and never a second copy of it."""
     plugin = ctypes.CDLL(str(Path(os.environ["CUSTOM_DEVICE_ROOT"], LIBRARY_NAME)), mode=os.RTLD_NOLOAD)
     plugin.emu_seconds_until_idle.restype = ctypes.c_double
-    for setting in ("laziness", "capacity", "link_speed", "product_speed", "collective_speed", "ascend"):
+    for setting in ("laziness", "capacity", "link_speed", "product_speed", "collective_speed", "ascend", "broken"):
         exchange = getattr(plugin, f"emu_exchange_{setting}")
         exchange.argtypes = [ctypes.c_int64]
         exchange.restype = ctypes.c_int64

@@ -1,23 +1,32 @@
 """The current device: its kind and its memory."""
 
 import ctypes
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 
 import numpy as np
 import paddle
 from paddle.profiler.utils import RecordEvent, in_profiler_mode
 
-from trainer_plugins import dtypes
+from trainer_plugins import dtypes, pools
 from trainer_plugins.compat import native, references, tensors
 from trainer_plugins.compat.tensors import Tensor
 
+_CUDA_KEEPS = 32 << 20  # of what it calls free: it allocates in pages of 2 MiB, and needs a few for itself
 _earlier_peak = 0
+_thread = threading.local()
 
 
 def kind() -> str:
     """For example "cpu", "gpu" or "npu"."""
     return paddle.get_device().split(":")[0]
+
+
+def number() -> int:
+    """Among the devices of its kind, which is not the CPU."""
+    return int(paddle.get_device().split(":")[1])
 
 
 @contextmanager
@@ -28,6 +37,29 @@ def using(device: str) -> Iterator[None]:
         yield
     finally:
         paddle.set_device(before)
+
+
+def _select(device: str) -> None:
+    """For this thread alone, where `paddle.set_device` holds for the process."""
+    if device == "cpu" or device == getattr(_thread, "device", None):
+        return
+    name, index = device.split(":")
+    if function := {"gpu": native.SELECT_GPU, "xpu": native.SELECT_XPU}.get(name):
+        native.call(function, int(index))
+    else:
+        place = _custom_place(device)
+        native.call(native.SELECT_CUSTOM_DEVICE, references.native(place))
+    _thread.device = device
+
+
+pools.selectors.append(lambda: partial(_select, paddle.get_device()))
+
+
+def _custom_place(device: str) -> object:
+    name, index = device.split(":")
+    place = paddle.base.core.Place()
+    place.set_place(paddle.CustomPlace(name, int(index)))
+    return place
 
 
 def host_zeros(length: int, dtype: str) -> Tensor:
@@ -71,7 +103,7 @@ def free_cache() -> None:
 
 
 def _statistic(read: Callable[[str, int], int], name: str = "Allocated") -> int:
-    return 0 if kind() == "cpu" else read(name, int(paddle.get_device().split(":")[1]))
+    return 0 if kind() == "cpu" else read(name, number())
 
 
 def reserved_bytes() -> int:
@@ -79,17 +111,32 @@ def reserved_bytes() -> int:
     return _statistic(paddle.base.core.device_memory_stat_current_value, "Reserved")
 
 
+def cached_bytes() -> int:
+    """What Paddle's allocator holds and no tensor uses, in pieces of any size."""
+    return reserved_bytes() - live_bytes()
+
+
+def allocatable_bytes() -> int:
+    """What the device would still give to Paddle's allocator."""
+    return max(0, _total_and_free()[1] - _CUDA_KEEPS * (kind() == "gpu"))
+
+
 def capacity() -> int:
     """The most that this process could have on the device."""
+    total, free = _total_and_free()
+    return min(total, free + reserved_bytes())
+
+
+def _total_and_free() -> tuple[int, int]:
+    """Under CUDA, the total leaves out what other processes hold."""
     if kind() == "gpu":
-        return paddle.base.core.gpu_memory_available() + reserved_bytes()
+        available = paddle.base.core.gpu_memory_available()
+        return available + reserved_bytes(), available
     if kind() == "xpu":
-        return paddle.device.xpu.memory_total() - paddle.device.xpu.memory_used() + reserved_bytes()
-    place, total, free = paddle.base.core.Place(), ctypes.c_size_t(), ctypes.c_size_t()
-    place.set_place(paddle.base.framework._current_expected_place())
-    ask = native.function(native.MEMORY_OF_CUSTOM_DEVICE, 3)
-    ask(references.native(place), ctypes.byref(total), ctypes.byref(free))
-    return min(total.value, free.value + reserved_bytes())
+        return paddle.device.xpu.memory_total(), paddle.device.xpu.memory_total() - paddle.device.xpu.memory_used()
+    place, total, free = _custom_place(paddle.get_device()), ctypes.c_size_t(), ctypes.c_size_t()
+    native.call(native.MEMORY_OF_CUSTOM_DEVICE, references.native(place), ctypes.byref(total), ctypes.byref(free))
+    return total.value, free.value
 
 
 def stage(name: str) -> AbstractContextManager[object]:

@@ -5,11 +5,14 @@ driver locks exactly the pages that it is given, and reports a failure.
 """
 
 import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 import paddle
 
-from trainer_plugins.compat import devices
+from trainer_plugins.compat import devices, native
 
 SHARE_FLAG = "FLAGS_fraction_of_cuda_pinned_memory_to_use"
 _FOR_ALL_CONTEXTS = 1
@@ -21,22 +24,47 @@ class Driver(Protocol):
     def unlock(self, address: int) -> None: ...
 
 
-class _Cuda(Driver):
-    def __init__(self) -> None:
-        self._library = ctypes.CDLL("libcuda.so.1")
+class Cuda(Driver):
+    """The driver works in the calling thread's context, and memory is unlocked by whichever thread drops it last.
+
+    One with no context would fail, and leave the pages locked while their addresses go to other memory. So each call
+    brings the context of the thread that made this.
+    """
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library, self._context, self._process = library, ctypes.c_void_p(), os.getpid()
+        library.cuCtxGetCurrent(ctypes.pointer(self._context))
 
     def lock(self, address: int, size: int) -> bool:
-        paddle.device.synchronize()  # which also makes the device's context current on this thread
-        register = self._library.cuMemHostRegister_v2
-        return register(ctypes.c_void_p(address), ctypes.c_size_t(size), _FOR_ALL_CONTEXTS) == 0
+        if os.getpid() != self._process:  # a forked child cannot use CUDA
+            return False
+        with self._in_context():
+            register = self._library.cuMemHostRegister_v2
+            return register(ctypes.c_void_p(address), ctypes.c_size_t(size), _FOR_ALL_CONTEXTS) == 0
 
     def unlock(self, address: int) -> None:
-        self._library.cuMemHostUnregister(ctypes.c_void_p(address))
+        if os.getpid() == self._process:
+            with self._in_context():
+                self._library.cuCtxSynchronize()  # a copy may still be reading the pages
+                self._library.cuMemHostUnregister(ctypes.c_void_p(address))
+
+    @contextmanager
+    def _in_context(self) -> Iterator[None]:
+        has_pushed = self._library.cuCtxPushCurrent_v2(self._context) == 0
+        try:
+            yield
+        finally:
+            if has_pushed:
+                self._library.cuCtxPopCurrent_v2(ctypes.pointer(ctypes.c_void_p()))
 
 
 def driver() -> Driver | None:
     """Of the current device, if it can pin."""
-    return _Cuda() if devices.kind() == "gpu" else None
+    if devices.kind() != "gpu":
+        return None
+    native.call(native.SELECT_GPU, devices.number())
+    paddle.device.synchronize()  # CUDA 11 makes the device's context current only at the next call
+    return Cuda(ctypes.CDLL("libcuda.so.1"))
 
 
 def allowed_share() -> float:

@@ -25,19 +25,20 @@ def compute_stream() -> Stream:
     return paddle.device.current_stream()
 
 
-def copy(target: Tensor, source: Tensor, size: int, limit: int, stream: Stream) -> None:
-    """Starts to copy `size` bytes from the first element on, at most `limit` at a time."""
+def copy(target: Tensor, source: Tensor, size: int, limit: int, stream: Stream, into: int = 0, start: int = 0) -> None:
+    """Starts to copy `size` bytes, at most `limit` at a time, from byte `start` of the source to byte `into`."""
     places = _place_of(target), _place_of(source)
     to_place, from_place = map(references.native, places)
-    to, start, raw = Tensor.data_ptr(target), Tensor.data_ptr(source), stream.stream_base.raw_stream
+    into, start = Tensor.data_ptr(target) + into, Tensor.data_ptr(source) + start
+    handle = stream._as_parameter_  # each kind of device has its own name for it
     for done in range(0, size, limit):
-        native.function(native.COPY, 6)(to_place, to + done, from_place, start + done, min(limit, size - done), raw)
+        native.call(native.COPY, to_place, into + done, from_place, start + done, min(limit, size - done), handle)
 
 
 def wait_for(event: Event) -> None:
     """Blocks this thread alone. Paddle's `synchronize` keeps the interpreter lock, and so stops them all."""
     if type(event.event_base).__name__ == "CustomDeviceEvent":
-        return native.function(native.SYNCHRONIZE_EVENT, 1)(references.native(event.event_base))
+        return native.call(native.SYNCHRONIZE_EVENT, references.native(event.event_base))
     while not event.query():
         time.sleep(_POLL_SECONDS)
 

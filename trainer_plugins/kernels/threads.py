@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -13,6 +12,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from trainer_plugins.host import thread_count
+from trainer_plugins.pools import Pool
 
 _ELEMENTS_PER_THREAD = 1 << 17  # with fewer, waking the thread costs more than it saves
 _BATCH_ELEMENTS = 1 << 18  # cores that alternate in shorter runs defeat the prefetcher
@@ -58,9 +58,9 @@ def _ends_soon(cursor: Any) -> bool:
 
 
 @cache
-def _pool(pid: int) -> tuple[ThreadPoolExecutor, int]:  # by process: threads do not survive a fork
+def _pool(pid: int) -> tuple[Pool, int]:  # by process: threads do not survive a fork
     count = thread_count()
-    return ThreadPoolExecutor(count, "trainer_plugins"), count
+    return Pool(count, "trainer_plugins"), count
 
 
 def run(function: Callable[..., None], rows: int, elements: int, *args: Any) -> None:

@@ -5,7 +5,7 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from typing import IO
@@ -22,6 +22,7 @@ from trainer_plugins.memory.stores import Store
 from trainer_plugins.planning.depths import DISK_WINDOWS
 from trainer_plugins.planning.layout import Bucket, Layout
 from trainer_plugins.planning.specs import SlotSpec
+from trainer_plugins.pools import Pool
 
 
 class DiskStore(Store):
@@ -58,7 +59,7 @@ class DiskStore(Store):
         self._ahead = deque(buckets)
         self._window_of: dict[Bucket, int] = {}
         with ExitStack() as stack:
-            self._threads = [stack.enter_context(ThreadPoolExecutor(1, "offload_dir")) for _ in self._slots]
+            self._threads = [stack.enter_context(Pool(1, "offload_dir")) for _ in self._slots]
             self._moving = [self._exchange(window, None) for window in range(len(self._windows))]
             yield
             for futures in self._moving:

@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import weakref
-from bisect import bisect_right
+from bisect import bisect_right, insort
 from collections.abc import Sequence
 from enum import IntEnum
 from itertools import accumulate
@@ -33,6 +33,7 @@ class Pins:
     def __init__(self, driver: page_locks.Driver, limit: int) -> None:
         self._driver, self._limit = driver, limit
         self._locked: dict[Copied, dict[int, int]] = {copied: {} for copied in Copied}  # sizes by address
+        self._starts: list[int] = []  # all those addresses, in order
         self.size, self._has_warned = 0, False
 
     def lock(self, address: int, size: int, copied: Copied) -> None:
@@ -42,6 +43,7 @@ class Pins:
                 self._warn()
         if self.size + size <= self._limit and self._driver.lock(address, size):
             self._locked[copied][address] = size
+            insort(self._starts, address)
             self.size += size
         else:
             self._warn()
@@ -50,7 +52,14 @@ class Pins:
         for locked in self._locked.values():
             for address in locked.keys() & addresses:
                 self.size -= locked.pop(address)
+                self._starts.remove(address)
                 self._driver.unlock(address)
+
+    def covers(self, address: int, size: int) -> bool:
+        after = bisect_right(self._starts, address)
+        starts = self._starts[max(0, after - 1) : after]  # a slice, since a finalizer may unlock at any moment
+        ranges = [(start, start + locked.get(start, 0)) for start in starts for locked in self._locked.values()]
+        return any(start <= address and address + size <= stop for start, stop in ranges)
 
     def _warn(self) -> None:
         if not self._has_warned:
@@ -71,6 +80,13 @@ def pins() -> Pins | None:
     if not _pins and (driver := page_locks.driver()):
         _pins.append(Pins(driver, int(page_locks.allowed_share() * host.memory().total) // host.local_ranks()))
     return _pins[0] if _pins else None
+
+
+def is_pageable(tensor: Tensor) -> bool:
+    """Whether it is in host memory that is not pinned, where the device can pin."""
+    if not (locks := pins()) or not tensor.place.is_cpu_place():
+        return False
+    return not locks.covers(Tensor.data_ptr(tensor), tensors.size(tensor))
 
 
 def zeros(lengths: Sequence[int], dtype: str, copied: Copied) -> list[Tensor]:

@@ -1,13 +1,16 @@
 """The link between host and device: host buffers, and copies on a side stream for each direction."""
 
 from collections.abc import Iterable
+from functools import cached_property
 
 import paddle
 
 from trainer_plugins.compat import devices, streams, tensors
 from trainer_plugins.compat.streams import Event, Mark, Stream
 from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.memory import host_memory
 from trainer_plugins.memory.meter import Meter
+from trainer_plugins.memory.relay import Relay
 from trainer_plugins.memory.staging import Staging
 from trainer_plugins.memory.worker import Worker
 
@@ -86,14 +89,19 @@ class Link:
     def download(self, pairs: Pairs, after: Mark | None) -> Transfer:
         return self._start("down", pairs, after)
 
-    def upload(self, pairs: Pairs, after: Mark | None) -> Transfer:
-        return self._start("up", pairs, after)
+    def upload(self, pairs: Pairs, after: Mark | None, *, fleeting: bool = False) -> Transfer:
+        """Pageable sources pass through pinned memory. So do `fleeting` ones, which the caller need not keep alive."""
+        return self._start("up", pairs, after, fleeting)
 
     def drain(self) -> None:
         """Waits for every copy."""
         wait_for(self._latest.values())
 
-    def _start(self, direction: str, pairs: Pairs, after: Mark | None) -> Transfer:
+    @cached_property
+    def _relay(self) -> Relay:
+        return Relay(max(1, self.limit), self._streams["up"], self._events, self.meter)
+
+    def _start(self, direction: str, pairs: Pairs, after: Mark | None, fleeting: bool = False) -> Transfer:
         if not pairs or after is None:
             for target, source in pairs:
                 self.copy(target, source)
@@ -108,7 +116,10 @@ class Link:
             size = tensors.size(source)
             if size != tensors.size(target):
                 raise ValueError(f"Cannot copy {size} bytes into {tensors.size(target)}.")
-            streams.copy(target, source, size, max(1, self.limit), stream)
+            if direction == "up" and (fleeting or (host_memory.is_pageable(source) and self._relay.is_pinned)):
+                self._relay.upload(target, source, size)
+            else:
+                streams.copy(target, source, size, max(1, self.limit), stream)
             if direction == "up":
                 self.meter.to_device_bytes += size
             else:

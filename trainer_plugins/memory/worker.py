@@ -4,7 +4,9 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+
+from trainer_plugins.pools import Pool
 
 _workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
 
@@ -13,7 +15,7 @@ class Worker:
     """Jobs run in order. They launch no kernel, and hold no device memory."""
 
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "trainer_plugins_worker")
+        self._thread = Pool(1, "trainer_plugins_worker")
         self._jobs: deque[Future[None]] = deque()
         _workers.add(self)
 

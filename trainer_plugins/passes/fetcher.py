@@ -6,6 +6,7 @@ from typing import Protocol
 
 from trainer_plugins.compat import devices
 from trainer_plugins.log import size_text
+from trainer_plugins.memory.room import Room
 from trainer_plugins.passes.forecast import Forecast
 from trainer_plugins.planning.depths import ahead
 from trainer_plugins.weights.fetched import Fetched
@@ -36,7 +37,7 @@ class Alone(Peers):
 class Fetcher:
     def __init__(self, everything: Collection[Fetched]) -> None:
         self.peers: Peers = Alone()
-        self._everything = everything
+        self._everything, self._room = everything, Room()
         self._arriving: dict[Fetched, None] = {}
         self.forget()
 
@@ -71,21 +72,35 @@ class Fetcher:
 
     def _bring(self, needed: list[Fetched], wanted: Iterable[Fetched], remedy: str) -> None:
         if new := [fetched for fetched in wanted if not fetched.is_present and fetched not in self._arriving]:
+            urgent = [fetched for fetched in new if fetched in needed]
+            early = self._with_room([fetched for fetched in new if fetched not in needed], beside=urgent)
             started: list[Fetched] = []
             with self.peers.batch():
-                for fetched in new:
+                for fetched in urgent:
                     try:
                         fetched.start()
                     except MemoryError as error:
-                        if fetched in needed:
-                            self._arriving.update(dict.fromkeys(started if isinstance(self.peers, Alone) else ()))
-                            raise _no_room(fetched, remedy) from error
-                        break  # it can wait until it is needed
+                        self._arriving.update(dict.fromkeys(started if isinstance(self.peers, Alone) else ()))
+                        raise _no_room(fetched, remedy) from error
                     started.append(fetched)
+                with self._room.optional():
+                    for fetched in early:
+                        fetched.start()
+                        started.append(fetched)
             self._arriving.update(dict.fromkeys(started))
         for fetched in needed:
             del self._arriving[fetched]
             fetched.wait()
+
+    def _with_room(self, coming: list[Fetched], beside: list[Fetched]) -> list[Fetched]:
+        """The first of those `coming` that fit. The rest can wait until they are needed.
+
+        It counts before any starts, because a fetch from other ranks takes its memory only when the batch ends.
+        """
+        size = sum(fetched.size for fetched in (*beside, *coming))
+        while coming and not self._room.has(size):
+            size -= coming.pop().size
+        return coming
 
 
 def _no_room(fetched: Fetched, remedy: str) -> MemoryError:

@@ -34,7 +34,7 @@ def _forward(layer: Layer, residency: Residency, original: Callable[[Tensor], Te
     values = tensors.as_array(hosted.home).reshape(table.shape)[numbers]
     hosted.forget_pages()
     rows = paddle.empty(values.shape, table.dtype)
-    hosted.link.copy(rows, tensors.of_numbers(values))
+    hosted.link.upload([(rows, tensors.of_numbers(values))], hosted.link.mark(), fleeting=True).precede_compute()
     if not table.stop_gradient and paddle.is_grad_enabled():
         rows = _with_gradient(rows, hosted, numbers.astype(np.int64))
     return embeddings.on_rows(layer, original, rows, numbers, paddle.to_tensor(ids.reshape(x.shape)))

@@ -1,6 +1,7 @@
 """Puts a model's weights where a plan wants them, and says where they go when training ends."""
 
 from trainer_plugins.compat import devices, tensors
+from trainer_plugins.memory import room
 from trainer_plugins.memory.link import Link
 from trainer_plugins.passes import hosting
 from trainer_plugins.passes.fetcher import Alone, Peers
@@ -46,12 +47,11 @@ def unshard(blueprint: Blueprint, residency: Residency, blocks: list[FetchedBloc
         block.leave()
         residency.remove(block)
         for param in block.params:
-            try:
-                if not to_host or param.ndim < 2:
+            if not to_host or param.ndim < 2:
+                if room.make(tensors.size(param)):
                     tensors.replace_memory(param, tensors.flat(param).clone())
                     continue
-            except MemoryError:  # the room is there, but in pieces
-                to_host = True
+                to_host = True  # the room is there, but in pieces
             residency.add(Hosted(param, link))
     residency.fetcher.peers = Alone()
     if not residency.everything:

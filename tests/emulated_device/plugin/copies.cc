@@ -1,4 +1,5 @@
 // Copies to, from and within the device. Every byte that crosses between host and device passes through `copy`.
+#include <map>
 #include <utility>
 
 #include "counters.h"
@@ -6,6 +7,7 @@
 #include "link.h"
 #include "paddle/phi/common/memory_utils.h"
 #include "plugin.h"
+#include "quirks.h"
 #include "streams.h"
 #include "timing.h"
 
@@ -16,6 +18,16 @@ enum class Direction { kToDevice, kToHost, kWithinDevice };
 enum class Laziness { kNone = 0, kSideStreams = 1, kAllStreams = 2 };
 
 Laziness laziness = static_cast<Laziness>(integer_from_environment("EMU_LAZY", 0));
+
+auto& locked_pages = *new std::map<uintptr_t, size_t>;  // sizes by address
+
+bool is_locked(const void* host, size_t size) {
+  const auto address = reinterpret_cast<uintptr_t>(host);
+  const auto after = locked_pages.upper_bound(address);
+  if (after == locked_pages.begin()) return false;
+  const auto& [start, length] = *std::prev(after);
+  return address + size <= start + length;
+}
 
 void count_transfer(Direction direction, size_t size, bool blocking) {
   const bool to_host = direction == Direction::kToHost;
@@ -30,6 +42,10 @@ template <Direction direction>
 C_Status copy(C_Device, C_Stream stream, void* target, const void* source, size_t size) {
   Lock lock = lock_device();
   constexpr bool crosses = direction != Direction::kWithinDevice;
+  if (stream && is_broken()) return C_FAILED;
+  if (direction == Direction::kToDevice && stream && stream->is_side_stream && !is_locked(source, size)) {
+    count("pageable_h2d_bytes", size);
+  }
   if (crosses) count_transfer(direction, size, /*blocking=*/!stream);
   if (!crosses) count("d2d_bytes", size);
   note_work();
@@ -88,6 +104,16 @@ void install_copies(C_DeviceInterface& callbacks) {
   callbacks.async_memory_copy_h2d = copy<Direction::kToDevice>;
   callbacks.async_memory_copy_d2h = copy<Direction::kToHost>;
   callbacks.async_memory_copy_d2d = copy<Direction::kWithinDevice>;
+}
+
+EMU_EXPORT void emu_lock_pages(uintptr_t address, size_t size) {
+  Lock lock = lock_device();
+  locked_pages[address] = size;
+}
+
+EMU_EXPORT void emu_unlock_pages(uintptr_t address) {
+  Lock lock = lock_device();
+  locked_pages.erase(address);
 }
 
 EMU_EXPORT int64_t emu_exchange_laziness(int64_t mode) {

@@ -3,8 +3,10 @@
 #include <cstdlib>
 #include <utility>
 
+#include "counters.h"
 #include "guard.h"
 #include "plugin.h"
+#include "quirks.h"
 #include "streams.h"
 
 namespace emu {
@@ -25,6 +27,7 @@ C_Status allocate(C_Device device, void** pointer, size_t size) {
   Lock lock = lock_device();
   if (reserved + size > capacity) {
     // Success with a null pointer is what makes Paddle release its cache, try again and then raise MemoryError.
+    count("failed_allocations");
     *pointer = nullptr;
     return C_SUCCESS;
   }
@@ -60,6 +63,7 @@ void install_memory(C_DeviceInterface& callbacks) {
   };
   callbacks.device_memory_stats = [](C_Device, size_t* total, size_t* available) {
     Lock lock = lock_device();
+    if (is_broken()) return C_FAILED;
     *total = capacity;
     *available = capacity - std::min(reserved, capacity);
     return C_SUCCESS;

@@ -1,6 +1,7 @@
 // The entry point that Paddle calls when it loads the library, and the list of devices.
 #include "plugin.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <numeric>
 
@@ -19,15 +20,15 @@ int64_t integer_from_environment(const char* name, int64_t fallback) {
 namespace {
 
 const size_t device_count = integer_from_environment("EMU_COUNT", 1);
-thread_local int current_device = 0;
+thread_local int selected_device = -1;  // until the thread selects one, it works on the first
 
 void install_devices(C_DeviceInterface& callbacks) {
   callbacks.set_device = [](C_Device device) {
-    current_device = device->id;
+    selected_device = device->id;
     return C_SUCCESS;
   };
   callbacks.get_device = [](C_Device device) {
-    device->id = current_device;
+    device->id = std::max(selected_device, 0);
     return C_SUCCESS;
   };
   callbacks.get_device_count = [](size_t* count) {
@@ -45,6 +46,9 @@ void install_devices(C_DeviceInterface& callbacks) {
 }
 
 }  // namespace
+
+EMU_EXPORT int emu_selected_device() { return selected_device; }
+
 }  // namespace emu
 
 EMU_EXPORT void InitPlugin(CustomRuntimeParams* params) {

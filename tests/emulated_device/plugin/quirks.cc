@@ -12,6 +12,7 @@ namespace {
 constexpr size_t kMostOperands = 6143;  // with more, CUDA's launch fails for lack of shared memory, unnoticed
 constexpr int kBeta2Power = kFirstInput + 7;
 bool is_ascend = false;
+bool broken = false;
 
 }  // namespace
 
@@ -30,6 +31,10 @@ Quirks::Quirks(const CpuKernel& cpu, RawCall& call) {
     if (cpu.name == "adamw") std::memcpy(&call.floats[0], &one, sizeof one);
   }
 }
+
+bool is_broken() { return broken; }
+
+EMU_EXPORT int64_t emu_exchange_broken(int64_t on) { return std::exchange(broken, on); }
 
 EMU_EXPORT int64_t emu_exchange_ascend(int64_t on) { return std::exchange(is_ascend, on); }
 

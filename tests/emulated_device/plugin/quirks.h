@@ -19,4 +19,7 @@ class Quirks {
   phi::Scalar epsilon_;
 };
 
+// Whether the device has failed, so that asynchronous copies, waits for events and questions about memory do too.
+bool is_broken();
+
 }  // namespace emu

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "counters.h"
+#include "quirks.h"
 #include "timing.h"
 
 struct C_Event_st {
@@ -71,6 +72,7 @@ C_Status query_event(C_Device, C_Event event) {
 C_Status synchronize_event(C_Device, C_Event event) {
   Lock lock = lock_device();
   if (!event->queue) return C_SUCCESS;
+  if (is_broken()) return C_FAILED;
   note_wait(event);
   event->queue->run_until(event->position);
   const link::Time due = event->time;

@@ -1,0 +1,85 @@
+"""Calls a C++ function and catches what it throws.
+
+Paddle reports a failed copy or a lost card with a C++ exception. ctypes has no handler for one, so it would abort the
+process: no traceback, no `finally`, and no word to the other ranks. A handler has to be machine code, and users need no
+compiler, so LLVM, which numba brings, compiles the one below on first use. In C++ it would read:
+
+    int catching(void (*function)(a, b, c, d, e, f), char* text, size_t room, a, b, c, d, e, f) {
+      try { function(a, b, c, d, e, f); return 0; }
+      catch (const std::exception& error) { strncpy(text, error.what(), room); return 1; }
+      catch (...) { return 1; }
+    }
+
+All six arguments travel in registers, so a function that takes fewer never sees the rest.
+"""
+
+import ctypes
+from collections.abc import Callable
+
+from llvmlite import binding as llvm
+
+ARGUMENTS = 6
+RUNTIME_SYMBOLS = ("__gxx_personality_v0", "__cxa_begin_catch", "__cxa_end_catch", "_ZTISt9exception", "strncpy")
+_TEXT_BYTES = 4096
+_SOURCE = """
+@_ZTISt9exception = external constant i8
+declare i32 @__gxx_personality_v0(...)
+declare i8* @__cxa_begin_catch(i8*)
+declare void @__cxa_end_catch()
+declare i8* @strncpy(i8*, i8*, i64)
+declare i32 @llvm.eh.typeid.for(i8*)
+
+define i32 @catching(void (i64, i64, i64, i64, i64, i64)* %function, i8* %text, i64 %room,
+                     i64 %a, i64 %b, i64 %c, i64 %d, i64 %e, i64 %f) personality i32 (...)* @__gxx_personality_v0 {
+  invoke void %function(i64 %a, i64 %b, i64 %c, i64 %d, i64 %e, i64 %f) to label %returned unwind label %thrown
+returned:
+  ret i32 0
+thrown:
+  %caught = landingpad {i8*, i32} catch i8* @_ZTISt9exception catch i8* null
+  %exception = extractvalue {i8*, i32} %caught, 0
+  %kind = extractvalue {i8*, i32} %caught, 1
+  %error = call i8* @__cxa_begin_catch(i8* %exception)
+  %standard = call i32 @llvm.eh.typeid.for(i8* @_ZTISt9exception)
+  %is_standard = icmp eq i32 %kind, %standard
+  br i1 %is_standard, label %describe, label %end
+describe:  ; `what` is the third virtual method, after the two destructors
+  %object = bitcast i8* %error to i8* (i8*)***
+  %methods = load i8* (i8*)**, i8* (i8*)*** %object
+  %slot = getelementptr i8* (i8*)*, i8* (i8*)** %methods, i64 2
+  %what = load i8* (i8*)*, i8* (i8*)** %slot
+  %message = call i8* %what(i8* %error)
+  call i8* @strncpy(i8* %text, i8* %message, i64 %room)
+  br label %end
+end:
+  call void @__cxa_end_catch()
+  ret i32 1
+}
+"""
+
+
+def address_of(library: ctypes.CDLL, symbol: str) -> int | None:
+    """In the library, or in one that it links to."""
+    found = getattr(library, symbol, None)
+    return None if found is None else ctypes.cast(found, ctypes.c_void_p).value
+
+
+class Catcher:
+    """For the functions of one library, whose C++ runtime it uses."""
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        for symbol in RUNTIME_SYMBOLS:
+            llvm.add_symbol(symbol, address_of(library, symbol))
+        machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(_SOURCE), machine)  # it owns the code
+        self._engine.finalize_object()
+        signature = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * (3 + ARGUMENTS))
+        self._catching: Callable[..., int] = signature(self._engine.get_function_address("catching"))
+
+    def call(self, function: int, *arguments: object) -> str | None:
+        """What the function at that address has thrown, if anything. It runs without Python's interpreter lock."""
+        text = ctypes.create_string_buffer(_TEXT_BYTES)
+        if self._catching(function, text, _TEXT_BYTES - 1, *arguments, *[0] * (ARGUMENTS - len(arguments))):
+            return text.value.decode(errors="replace").strip() or "an exception with no message"
+        return None

@@ -1,0 +1,47 @@
+"""Whether the device has room for something that could also wait, or stay on the host.
+
+Trying is no way to find out: under CUDA, an allocation that fails retries for 10 s before it raises. So this asks.
+Paddle's allocator serves a request from its cache if one piece there is large enough, and otherwise from the device.
+The device says how much it has left, which is certain. The cache says only its total, and nothing of its pieces.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from trainer_plugins.compat import devices
+
+_PADDING = 1024  # more than the allocator adds to a request
+
+
+def make(size: int) -> bool:
+    """Whether `size` bytes are certain to fit. It may empty the cache, which waits for the device: not for a pass."""
+    if not _device_has(size):
+        devices.free_cache()
+    return _device_has(size)
+
+
+class Room:
+    """For work ahead of need, in a pass. There the cache has often taken the whole device, so it has to count.
+
+    It counts if it holds the request twice over. Should its pieces all be too small even so, what it then holds counts
+    as lost, twice over too. So each such failure doubles the bar, and a run cannot pay for it layer after layer.
+    """
+
+    def __init__(self) -> None:
+        self._lost = 0
+
+    def has(self, size: int) -> bool:
+        """It never waits. The cache is asked first, because asking the device takes far longer."""
+        return devices.kind() == "cpu" or devices.cached_bytes() >= 2 * (size + self._lost) or _device_has(size)
+
+    @contextmanager
+    def optional(self) -> Iterator[None]:
+        """Around allocations that `has` allowed. The block ends early, with no error, if it was wrong."""
+        try:
+            yield
+        except MemoryError:
+            self._lost = max(self._lost, devices.cached_bytes())
+
+
+def _device_has(size: int) -> bool:
+    return devices.kind() == "cpu" or size + _PADDING <= devices.allocatable_bytes()
