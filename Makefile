@@ -5,10 +5,11 @@ PEERS := .venv-peers/.installed
 UV := .venv-uv/bin/uv
 
 # What each pairing installs beside the plain requirements.
-PAIRINGS := formers both paddle2
+PAIRINGS := formers both paddle2 cuda
 NEEDS_formers := paddlepaddle==3.3.1 --extra paddleformers
 NEEDS_both := paddlepaddle==3.3.1 --extra paddlenlp
 NEEDS_paddle2 := paddlepaddle==2.6.2 --extra paddlenlp2
+NEEDS_cuda := paddlepaddle-gpu==2.6.2 nvidia-cuda-runtime-cu11==11.8.89 "numpy<2" "protobuf<7" setuptools
 
 EXAMPLE := examples/finetune_causal_lm.py
 CAP := 256MiB
@@ -67,7 +68,7 @@ bench: $(ENV) $(PEERS)
 
 $(ENV): setup.py requirements.txt
 	python3 -m venv .venv
-	$(BIN)/python -m pip install -e ".[cpu,dev]"
+	$(BIN)/python -m pip install paddlepaddle==3.3.1 -e ".[paddlenlp,dev]"
 	touch $@
 
 $(PEERS): benchmarks/requirements.txt

@@ -8,7 +8,8 @@ import pytest
 from trainer_plugins.compat import versions
 
 SHORT = os.environ.get("SHORT") == "1"
-PADDLE_2 = metadata.version("paddlepaddle").startswith("2.")
+CUDA_BUILD = any(metadata.distributions(name="paddlepaddle-gpu"))
+PADDLE_2 = metadata.version("paddlepaddle-gpu" if CUDA_BUILD else "paddlepaddle").startswith("2.")
 TRAINERS = versions.installed_trainers()
 DEVICES = ["cpu"] if SHORT or PADDLE_2 else ["cpu", "npu"]  # the emulated device is written for Paddle 3
 
