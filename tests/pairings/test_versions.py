@@ -9,6 +9,7 @@ from importlib import import_module, metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 import trainer_plugins
 from tests.pairings import installed, runs
@@ -29,6 +30,12 @@ def python(code, *options, folder=ROOT):
 @pytest.mark.parametrize("name", trainer_plugins.__all__)
 def test_without_paddle_the_error_says_what_to_install(name):
     assert "pip install paddlepaddle" in python(f"from trainer_plugins import {name}", "-S").stderr
+
+
+def test_nothing_that_the_extras_bring_would_overwrite_a_cuda_paddle():
+    for package in metadata.distributions():
+        for wanted in (Requirement(line) for line in package.requires or () if line.startswith("paddlepaddle")):
+            assert wanted.marker and not wanted.marker.evaluate({"extra": ""}), package.name
 
 
 def test_without_a_trainer_the_error_says_what_to_install(tmp_path):

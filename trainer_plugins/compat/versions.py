@@ -36,8 +36,7 @@ def require_paddle() -> None:
     if "paddle" not in sys.modules and not find_spec("paddle"):
         raise ModuleNotFoundError(
             "trainer_plugins needs Paddle, which is not installed. Run `pip install paddlepaddle==3.3.1` for the CPU, "
-            "or install the paddlepaddle-gpu that suits your card. The extras [cpu] and [gpu] of this package install "
-            "Paddle with a trainer.",
+            "or for a card install paddlepaddle-gpu==3.3.1 from Paddle's own index, as this package's README shows.",
             name="paddle",
         )
 
@@ -62,7 +61,10 @@ def is_paddle_2() -> bool:
 
 def require_paddle_3(feature: str) -> None:
     if is_paddle_2():
-        raise RuntimeError(f"{feature} needs Paddle 3, and this is {paddle_version()}. Upgrade Paddle to use it.")
+        raise RuntimeError(
+            f"{feature} needs Paddle 3, and this is {paddle_version()}. Upgrade Paddle to use it. For a card it comes "
+            "from Paddle's own index and not from PyPI: this package's README has the command."
+        )
 
 
 @cache
