@@ -27,6 +27,12 @@ class Job:
             assert not isinstance(results[name], Failure), results[name]
         return [results[name] for results in self._results]
 
+    def of_first_rank(self, name):
+        """For a last scenario, which the other ranks do not survive."""
+        assert name in self._results[0], self._ended[0].stderr[-3000:]
+        assert not isinstance(self._results[0][name], Failure), self._results[0][name]
+        return self._results[0][name]
+
 
 class Failure(str):
     pass

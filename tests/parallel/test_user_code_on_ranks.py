@@ -1,5 +1,6 @@
 """On two ranks, the user's code gives what it gives under the stock trainer's `DataParallel`, or the run stops."""
 
+import os
 import time
 from functools import partial
 
@@ -68,6 +69,25 @@ def nobody_answers(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(schedule, "PATIENCE_OF_RANK_0", 0.5)
         return stopped(3, [("on_step_end", read_or_sleep)], folder)
+
+
+def late_in_a_pass(folder):
+    def arm(model, optimizer):
+        os.environ["PADDLE_PG_TIMEOUT"] = "2000"
+        if dist.get_rank():
+            model.sublayers()[-1].register_forward_pre_hook(lambda *_: time.sleep(4))
+
+    try:
+        return stopped(3, [("on_step_end", arm)], folder)
+    finally:
+        os.environ.pop("PADDLE_PG_TIMEOUT", None)
+
+
+def dead_before_a_collective(folder):
+    def die_or_wait(model, optimizer):
+        return os._exit(0) if dist.get_rank() else dist.barrier()
+
+    return stopped(1, [("on_step_end", die_or_wait)], folder)
 
 
 STOPS = {
@@ -176,7 +196,8 @@ AS_STOCK = {
 
 def scenarios(ranks, device):
     stops = {cause: partial(stopped, *STOPS[cause]) for cause in STOPS}
-    return {"peak": peak_while_touching, **AS_STOCK, **stops, "nobody answers": nobody_answers}
+    losses = {"nobody answers": nobody_answers, "late": late_in_a_pass, "dead": dead_before_a_collective}
+    return {"peak": peak_while_touching, **AS_STOCK, **stops, **losses}
 
 
 @pytest.fixture(scope="module")
@@ -199,7 +220,15 @@ def test_what_cannot_be_kept_stops_every_rank(job, cause):
 def test_a_touch_that_nobody_answers_does_not_hang(job):
     first, second = job["nobody answers"]
     assert "Rank 0 touched embedding_0.w_0" in first
-    assert "Another rank has failed" in second
+    assert all("rank 1 did not answer in 0.5 s" in message for message in (first, second))
+
+
+def test_a_rank_that_is_late_in_a_pass_stops_both(job):
+    assert all("rank 1 did not answer in 2 s" in message for message in job["late"]), job["late"]
+
+
+def test_no_rank_enters_a_collective_to_wait_for_a_dead_one(job):
+    assert "rank 1 has ended" in job.of_first_rank("dead")
 
 
 def test_touched_tensors_leave_the_device_again(job):

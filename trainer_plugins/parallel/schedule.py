@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,12 +17,14 @@ import numpy as np
 from trainer_plugins.compat import gates
 from trainer_plugins.compat.collectives import Ranks
 from trainer_plugins.parallel.channel import Channel
+from trainer_plugins.parallel.losses import Cause, LostRank, time_limit
 
 T = TypeVar("T")
 Call = tuple[int, tuple[Hashable, ...]]  # a job's number and its arguments
 
-# How long a touch waits for ranks that say nothing. Rank 0 often works alone for minutes, and the others seldom do.
-PATIENCE_OF_RANK_0, PATIENCE_OF_THE_OTHERS = 60.0, 1800.0
+# How long a touch on rank 0 waits for ranks that say nothing. Rank 0 often works alone for long, and the others seldom
+# do. Every other wait lasts up to `time_limit()`.
+PATIENCE_OF_RANK_0 = 60.0
 
 
 class Moment(IntEnum):
@@ -34,10 +36,6 @@ class Moment(IntEnum):
     BEFORE_CHANGE = 3  # it is about to change what the others may still want to read
     COLLECTIVE = 4  # of the trainer's or the user's
     STEP = 5
-
-
-class LostRank(RuntimeError):
-    pass
 
 
 class Request(NamedTuple):
@@ -53,7 +51,8 @@ class _Message(NamedTuple):
 
 class Schedule:
     def __init__(self, ranks: Ranks) -> None:
-        self.ranks, self._channel = ranks, Channel(ranks)
+        self.ranks = ranks
+        self._channel = Channel(ranks.members, ranks.members[ranks.rank], lambda value: ranks.objects(value)[0])
         self._jobs: list[weakref.WeakMethod[Callable[..., None]]] = []
         self._batch: list[Call] | None = None
         self._touched: str | None = None
@@ -91,7 +90,7 @@ class Schedule:
 
     @contextmanager
     def touching(self, what: str) -> Iterator[None]:
-        """Inside, this rank does not wait for ever: the others may have no idea that it needs them."""
+        """Inside, rank 0 does not wait for long: the others may have no idea that it needs them."""
         before, self._touched = self._touched, what
         try:
             yield
@@ -147,21 +146,26 @@ class Schedule:
         gates.close(self.ranks.group, self.ranks.members, self._before_collective if on else None)
 
     def _before_collective(self) -> None:
-        with suppress(LostRank):  # the collective itself finds out whether that rank is gone or has only given up a run
+        if not self._channel.is_open:  # the run has failed, and the script has chosen to go on
+            return
+        try:
             self.meet(Moment.COLLECTIVE)
+        except LostRank as error:
+            if error.loss.cause is not Cause.LEFT:  # one that has only given up a run may still join the collective
+                raise
 
     def _round(self, message: _Message) -> list[_Message]:
-        patience = PATIENCE_OF_THE_OTHERS if self.ranks.rank else PATIENCE_OF_RANK_0
+        seconds, is_brief = time_limit(), self._touched is not None and self.ranks.rank == 0
         try:
-            return self._channel.all_gather(message, patience if self._touched else None)
-        except (TimeoutError, ConnectionError) as error:
-            cause = f"did not answer in {patience:g} s" if isinstance(error, TimeoutError) else "has failed or ended"
+            return self._channel.all_gather(message, min(seconds, PATIENCE_OF_RANK_0) if is_brief else seconds)
+        except LostRank as error:
             if self._touched is None:
-                raise LostRank(f"Another rank {cause}. Its own log has the cause.") from error
+                raise
             raise LostRank(
-                f"Rank {self.ranks.rank} touched {self._touched}, which needs all the ranks, and one of them {cause}. "
-                "Touch it on every rank, or have the others wait in paddle.distributed.barrier()."
-            ) from error
+                error.loss,
+                f"Rank {self.ranks.members[self.ranks.rank]} touched {self._touched}, which needs all the ranks, and "
+                f"{error.loss}. Touch it on every rank, or have the others wait in paddle.distributed.barrier().",
+            ) from None
 
     def _run(self, askers: Counter[Call], own: set[Call], *, confirm: bool) -> None:
         jobs = {call: self._jobs[call[0]]() for call in askers}
