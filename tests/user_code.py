@@ -178,3 +178,28 @@ def run(script, folder, **flags):
     trainer.model.in_forward = partial(act, "forward")
     trainer.train()
     return outcome(trainer) | {"readings": np.array(readings)}
+
+
+def keeps_gradients(folder, takes, reads, forms=("handle", "detached", "view"), **flags):
+    """Takes gradients at one event, and reads them all at each of `reads` from then on. A read that raises is NaN."""
+    kept, seen = [], []
+    makers = {"handle": lambda g: g, "detached": lambda g: g.detach(), "view": lambda g: g[1:]}
+
+    def read(gradient):
+        try:
+            return float(np.abs(gradient.numpy().astype("float64")).sum())
+        except (ValueError, RuntimeError):
+            return np.nan
+
+    def act(event, model, **_):
+        params = [model.embedding.weight, model.hidden.weight, model.head.weight]
+        found = [getattr(param, "main_grad", param.grad) for param in params] if event == takes else []
+        kept.extend(makers[form](one) for form, one in zip(forms, found, strict=False) if one is not None)
+        del found
+        seen.extend(map(read, kept) if event in reads else ())
+
+    callback = Calls(**{event: partial(act, event) for event in {takes, *reads}})
+    settings = {"gradient_accumulation_steps": 2, "max_steps": 3, "adam_epsilon": 1e-3, "max_grad_norm": 0.1, **flags}
+    trainer = make_trainer(folder, Network, [callback], **settings)
+    trainer.train()
+    return outcome(trainer), np.array([*seen, *map(read, kept)])

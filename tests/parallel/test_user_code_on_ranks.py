@@ -194,10 +194,35 @@ AS_STOCK = {
 }
 
 
+BF16_MASTER = {"bf16": True, "fp16_opt_level": "O2", "amp_master_grad": True}
+KEPT = {  # when they are taken, their forms, the settings, and whether a read may raise
+    "past the step": ("on_optimizer_begin", ("handle", "detached", "view"), {}, False),
+    "released": ("on_optimizer_begin", ("handle", "detached", "view"), {"release_grads": True}, False),
+    "cleared": ("on_step_end", ("handle", "detached", "view"), {}, False),
+    "master": ("on_optimizer_begin", ("handle", "detached"), BF16_MASTER, True),
+    "through a pass": ("on_substep_end", ("handle", "detached"), {}, True),
+}
+
+
+def keeps_gradients(name, folder):
+    takes, forms, settings, _ = KEPT[name]
+    run = partial(user_code.keeps_gradients, takes=takes, reads=["on_optimizer_begin", "on_step_end"], forms=forms)
+    modes = [{}, at(1), at(2), at(0, offload_gradients=True), {"flatten_param_grads": True}]
+    return [run(folder, **settings, **flags) for flags in modes]
+
+
+def keeps_a_view_through_a_pass(level, folder):
+    with pytest.raises(RuntimeError) as error:
+        user_code.keeps_gradients(folder, "on_substep_end", [], ["view"], **at(level))
+    return str(error.value)
+
+
 def scenarios(ranks, device):
     stops = {cause: partial(stopped, *STOPS[cause]) for cause in STOPS}
+    kept = {f"kept {name}": partial(keeps_gradients, name) for name in KEPT}
+    stops |= {f"kept view {level}": partial(keeps_a_view_through_a_pass, level) for level in (1, 2)}
     losses = {"nobody answers": nobody_answers, "late": late_in_a_pass, "dead": dead_before_a_collective}
-    return {"peak": peak_while_touching, **AS_STOCK, **stops, **losses}
+    return {"peak": peak_while_touching, **AS_STOCK, **kept, **stops, **losses}
 
 
 @pytest.fixture(scope="module")
@@ -215,6 +240,21 @@ def test_the_result_is_that_of_stock(job, name):
 @pytest.mark.parametrize("cause", STOPS)
 def test_what_cannot_be_kept_stops_every_rank(job, cause):
     assert all(cause[:-2] in message for message in job[cause]), job[cause]
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_a_kept_gradient_has_stocks_value_or_raises(job, name):
+    tolerance, may_raise = 3e-2 if name == "master" else 1e-4, KEPT[name][-1]
+    for (expected, readings), *results in job[f"kept {name}"]:
+        for found, own in results:
+            compared = ~np.isnan(own) | (not may_raise)
+            np.testing.assert_allclose(own[compared], readings[compared], tolerance)
+            assert_close(found, expected, tolerance)
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_a_view_that_cannot_follow_stops_the_run(job, level):
+    assert all("a view of the gradient of embedding_0.w_0" in message for message in job[f"kept view {level}"])
 
 
 def test_a_touch_that_nobody_answers_does_not_hang(job):

@@ -42,6 +42,8 @@ class ValueKeeper(Protocol):
 
 
 class GradientKeeper(Protocol):
+    only_watches: bool = False  # whether the gradient is always in place, so that Paddle and the trainer just get it
+
     def show(self, param: Tensor, framework_caller: object | None) -> None:
         """Makes the parameter's own gradient the true one. `framework_caller` is the asker, if it is Paddle's."""
 
@@ -265,6 +267,8 @@ def _gradient_members(base: type) -> dict[str, object]:
                 return original(param, *args)
             if not callers.in_framework(frame):
                 keeper.show(param, None)
+            elif keeper.only_watches:
+                pass
             elif callers.in_training_loop(frame):
                 return _Division(param)
             elif frame.f_code.co_name == "param_hook":

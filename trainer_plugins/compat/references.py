@@ -4,7 +4,6 @@ The two pointers' places are found by watching a tensor as it is made and cleare
 """
 
 import ctypes
-import sys
 
 import numpy as np
 from paddle import Tensor
@@ -60,8 +59,3 @@ def owners_of_memory(tensor: Tensor) -> int:
 def is_shared(tensor: Tensor) -> bool:
     """Whether anything but this one Python object refers to the tensor's values."""
     return owners_of_tensor(tensor) > 1 or (tensor.is_dense() and owners_of_memory(tensor) > 1)
-
-
-def of_gradient(gradient: Tensor) -> tuple[int, int, int]:
-    """All the ways in which code can refer to a dense tensor that a parameter has given it."""
-    return sys.getrefcount(gradient), owners_of_tensor(gradient), owners_of_memory(gradient)

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trainer_plugins.compat import grads, tensors
+from trainer_plugins.compat import grads, holders, tensors
 from trainer_plugins.compat.addresses import Addresses
 from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.gradients import kept
 from trainer_plugins.gradients.gradients import Expected, Gradients
+from trainer_plugins.gradients.handouts import Handouts
 from trainer_plugins.gradients.scale import Scale
 from trainer_plugins.memory.columns import Blocks
 from trainer_plugins.memory.link import Link
@@ -23,16 +25,22 @@ class FlatGradients(Gradients):
         self.expected, self.scale, self.layout, self._link = expected, Scale(), layout, link
         self.params = params = expected.params
         self._is_zero = np.ones(len(params), bool)  # of a parameter without a view: whether its place holds zeros
+        self._is_cleared = np.zeros(len(params), bool)  # of one with a view: whether nothing has been added since
+        self._may_part = False  # whether a cleared gradient may be in other hands
+        inherited = {index for index, param in enumerate(params) if expected.main and holders.has_handles(param)}
         self._buffers: list[Tensor] = []
         for block in layout.blocks:  # gradients that exist already move over a block at a time
             self._buffers.append(link.zeros(block.size, expected.form))
             for index in block.params:
-                self._adopt_existing(index)
+                self._adopt_existing(index, is_held=index in inherited)
         self._column = Blocks(self._buffers, whole=True)
         size = self._buffers[0].element_size()
         self._homes = [self._buffers[place.block].data_ptr() + place.start * size for place in layout.places]
         self._finder, self._addresses = Addresses(params), np.zeros(0, np.int64)
         self._present = np.zeros(len(params), bool)
+        self._handouts = Handouts(params, layout, self._column)
+        for index in inherited:
+            self.show(index)
         self._hooks = grads.before_accumulation(params, self._arrive)
 
     @property
@@ -45,7 +53,7 @@ class FlatGradients(Gradients):
             strays = self._strays(found)
             self.expected.check(found, strays)
             for index in strays:
-                self._adopt_existing(index)
+                self._adopt_existing(index, is_held=index in self._handouts)
             self._present = np.array([gradient is not None for gradient in found])
             self._addresses = np.where(self._present, self._homes, 0)
         return self._present.copy()
@@ -64,11 +72,49 @@ class FlatGradients(Gradients):
             elif gradient is not None and gradient.data_ptr() != self._homes[index]:
                 if not self.expected.fits(gradient):
                     return False
-                self._adopt_existing(index)
+                self._adopt_existing(index, is_held=index in self._handouts)
         return True
+
+    def show(self, index: int) -> None:
+        self._handouts.note(index)
+        self._may_part |= self._is_cleared[index]
+
+    def expire_held(self) -> None:
+        self._part_from_cleared()
+        for block in list(self._handouts.by_block):
+            for index in self._handouts.held(block):
+                if self._handouts.is_viewed(block):
+                    names = (self.params[one].name for one in sorted(self._handouts.by_block[block]))
+                    raise kept.stale_view(" or ".join(names))
+                kept.expire(self._rebind(index))
+            self._handouts.forget(block)
+
+    def show_clip(self, factors: np.ndarray, *, everywhere: bool, by_update: bool) -> np.ndarray:
+        done = np.full(len(factors), everywhere)
+        if by_update and self.layout.ranks == 1:  # otherwise it multiplies this rank's shares alone
+            return np.zeros_like(done)
+        for block in self._handouts.by_block:
+            done[self._handouts.held(block)] = True
+        done &= factors != 1
+        for index in np.flatnonzero(done):
+            grads.scaled(self._home(index), float(factors[index]))
+        return done
+
+    def clear_one(self, index: int, *, set_to_zero: bool) -> None:
+        self.before_clearing([index], set_to_zero=set_to_zero)
+        super().clear_one(index, set_to_zero=set_to_zero)
+
+    def before_clearing(self, indices: Sequence[int], *, set_to_zero: bool) -> None:
+        """See Note [A gradient in other hands]. Zeros can wait for the next pass, and the last values cannot."""
+        if not set_to_zero:
+            for index in self._part(set(indices)):
+                holders.empty(self._rebind(index), self.params[index])
+        elif not self.expected.main:
+            self._is_cleared[indices], self._may_part = True, bool(self._handouts.by_block)
 
     def clear(self, *, set_to_zero: bool) -> None:
         self.scale.reset()
+        self.before_clearing(range(len(self.params)), set_to_zero=set_to_zero)
         found = self.expected.read()
         for buffer in self._buffers:
             buffer.zero_()
@@ -87,22 +133,64 @@ class FlatGradients(Gradients):
         return [i for i, gradient in enumerate(found) if gradient is not None and gradient.data_ptr() != self._homes[i]]
 
     def _arrive(self, index: int, gradient: Tensor | None) -> None:
-        param = self.params[index]
+        self._part_from_cleared()
+        param, self._is_cleared[index] = self.params[index], False
         if self.expected.main:  # the hook of `amp_master_grad` has already taken this gradient
             if (found := grads.of(param)) is not None and found.data_ptr() != self._homes[index]:
                 self._adopt_existing(index)
         elif grads.of(param) is None and self.expected.fits(gradient):
             self._bind_zeros(index)
 
+    def _part_from_cleared(self) -> None:
+        if self._may_part:
+            self._may_part = False
+            for index in self._part(set(np.flatnonzero(self._is_cleared))):
+                gradient = self._rebind(index)
+                tensors.share(gradient, self._link.zeros(tensors.count(gradient), self.expected.form))
+                gradient.get_tensor()._set_dims(list(self.params[index].shape))
+
+    def _part(self, indices: set[int]) -> list[int]:
+        """Leaves the views of these gradients behind, with their blocks' old buffers. Returns those with handles."""
+        found = []
+        for block, given in list(self._handouts.by_block.items()):
+            if leaving := given & indices:
+                found += [index for index in leaving if holders.has_handles(self.params[index])]
+                if self._handouts.is_viewed(block):
+                    self._move(block)
+                self._handouts.forget(block)
+                for index in given - leaving:
+                    self._handouts.note(index)
+        return found
+
+    def _move(self, block: int) -> None:
+        """To a new buffer. Handles go along."""
+        old = self._buffers[block]
+        self._column.put(block, old.clone())
+        for index in self.layout.blocks[block].params:
+            gradient, home = grads.of(self.params[index]), self._home(index)
+            if gradient is not None and gradient.data_ptr() == self._homes[index]:
+                tensors.share(gradient, home)
+            self._homes[index] = home.data_ptr()
+        self._addresses = np.zeros(0, np.int64)
+
+    def _rebind(self, index: int) -> Tensor:
+        """Gives the parameter another tensor over the same memory, and returns the one that other code holds."""
+        gradient = grads.of(self.params[index])
+        grads.bind(self.params[index], tensors.alias(gradient))
+        return gradient
+
     def _bind_zeros(self, index: int) -> None:
         home = self._home(index)
         self._bind(index, home if self._is_zero[index] else home.zero_())
 
-    def _adopt_existing(self, index: int) -> None:
+    def _adopt_existing(self, index: int, *, is_held: bool = False) -> None:
         gradient = grads.of(self.params[index])
         if gradient is not None and self.expected.fits(gradient):
             home = self._home(index)
             self._link.copy(home, gradient.contiguous())
+            if is_held:  # its handles go along
+                tensors.share(gradient, home)
+                home = gradient
             self._bind(index, home)
 
     def _home(self, index: int) -> Tensor:

@@ -101,6 +101,28 @@ class Gradients(Protocol):
         """Takes back what `show` has put on the parameters, with any changes."""
         return
 
+    def is_kept(self) -> bool:
+        """Whether other code holds a copy of any, which has to follow. See Note [A gradient in other hands]."""
+        return False
+
+    def multiply_kept(self, factor: float) -> None:
+        return
+
+    def expire_held(self) -> None:
+        """After `recall`: the ranks are about to change the gradients in a way that those held cannot follow."""
+        return
+
+    def show_clip(self, factors: np.ndarray, *, everywhere: bool, by_update: bool) -> np.ndarray:
+        """After `collect`: lets other code see the gradients multiplied by `factors`, as the stock clip leaves them.
+
+        Args:
+            everywhere: Whether code may yet ask the parameters for them, and not only read those that it holds.
+            by_update: Whether the update is going to multiply `column` in place.
+
+        Returns:
+            The mask of those that `column` now holds multiplied.
+        """
+
     def clear_one(self, index: int, *, set_to_zero: bool) -> None:
         """After `collect`."""
         grads.clear(self.expected.params[index], set_to_zero=set_to_zero)

@@ -1,35 +1,38 @@
 """Gradients that are kept elsewhere, put back on their parameters while other code wants them."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import paddle
 
-from trainer_plugins.compat import grads, meshes, references, tensors
+from trainer_plugins.compat import grads, holders, meshes, tensors
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.gradients.gradients import Expected
+from trainer_plugins.gradients.kept import Kept
 from trainer_plugins.memory.link import Link
 
 
-class _Loan(NamedTuple):
-    checksum: int  # many ways to write a tensor leave no other trace
-    references: tuple[int, ...]
-
-
 class Loans:
-    """`changed` gets a parameter's index and what other code has made of its gradient: host values, or None."""
+    """`changed` gets a parameter's index and what other code has made of its gradient: host values, or None.
+
+    A loan that other code still holds when it ends becomes `kept`, and is the one that is lent the next time.
+    """
 
     def __init__(self, expected: Expected, link: Link, changed: Callable[[int, Tensor | None], None]) -> None:
         self._params, self._dtype, self._link, self._changed = expected.params, expected.form, link, changed
-        self._loans: dict[int, _Loan] = {}
+        self._loans: dict[int, int] = {}  # their checksums: many ways to write a tensor leave no other trace
         self._next_sweep = 0
+        self.kept = Kept(self._params, link, changed)
 
     def __contains__(self, index: int) -> bool:
         return index in self._loans
 
     def lend(self, index: int, values: Tensor) -> None:
         """`values` are in host memory."""
-        param, values = self._params[index], tensors.converted(values, self._dtype)
+        param = self._params[index]
+        if index in self.kept:
+            gradient, self._loans[index] = self.kept.pop(index)
+            return grads.bind(param, gradient)
+        values = tensors.converted(values, self._dtype)
         if len(self._loans) >= self._next_sweep:  # the more of them last, the less often it looks
             self._take_back([other for other in self._loans if not self._is_referred_to(other)])
             self._next_sweep = len(self._loans) * 9 // 8
@@ -37,38 +40,47 @@ class Loans:
             self._bind(param, values)
         except MemoryError as error:
             raise no_room(param.name, len(self._loans)) from error
-        self._loans[index] = _Loan(tensors.checksum(values), self._references(index))
+        self._loans[index] = tensors.checksum(values)
 
     def recall(self) -> None:
+        self.kept.take_changes()
         self._take_back(list(self._loans))
         self._next_sweep = 0
 
-    def cancel(self, index: int | None = None) -> None:
-        """Forgets one loan, or all, with any changes."""
+    def clear(self, index: int | None = None, *, set_to_zero: bool) -> None:
+        """Ends one loan, or all, with any changes, because the gradient is cleared."""
         for lent in list(self._loans) if index is None else self._loans.keys() & {index}:
-            del self._loans[lent]
-            grads.unbind(self._params[lent])
+            self._end(lent, self._loans[lent])
+        for kept in self.kept.indices():
+            if index in (None, kept):
+                self.kept.clear(kept, set_to_zero=set_to_zero)
 
     def _bind(self, param: Tensor, values: Tensor) -> None:
         gradient = paddle.empty(tensors.own_shape(param), self._dtype)
         self._link.copy(gradient, values)
         grads.bind(param, meshes.like(param, gradient))
 
-    def _references(self, index: int) -> tuple[int, ...]:
-        gradient = grads.of(self._params[index])
-        return references.of_gradient(gradient) if gradient is not None and gradient.is_dense() else ()
-
     def _is_referred_to(self, index: int) -> bool:
-        counts = zip(self._references(index), self._loans[index].references, strict=False)
-        return self._params[index].is_dist() or any(now > before for now, before in counts)
+        return self._params[index].is_dist() or holders.is_held(self._params[index])
+
+    def _end(self, index: int, checksum: int) -> None:
+        del self._loans[index]
+        if holders.is_held(param := self._params[index]):
+            self.kept.add(index, holders.take_off(param), checksum)
+        else:
+            grads.unbind(param)
 
     def _take_back(self, indices: list[int]) -> None:
         for index in indices:
-            gradient, checksum = grads.of(self._params[index]), self._loans[index].checksum
-            values = None if gradient is None else self._link.host_copy(tensors.contiguous(gradient))
-            self.cancel(index)
-            if values is None or tensors.checksum(values) != checksum:
+            values, before = self._on_host(index), self._loans[index]
+            checksum = before if values is None else tensors.checksum(values)
+            self._end(index, checksum)
+            if values is None or checksum != before:
                 self._changed(index, values)
+
+    def _on_host(self, index: int) -> Tensor | None:
+        gradient = grads.of(self._params[index])
+        return None if gradient is None else self._link.host_copy(tensors.contiguous(gradient))
 
 
 def no_room(name: str, held: int) -> MemoryError:

@@ -3,7 +3,7 @@
 import numpy as np
 import paddle
 
-from trainer_plugins.compat import grads, meshes, tensors
+from trainer_plugins.compat import grads, holders, meshes, tensors
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.gradients.gradients import Expected, Gradients
 from trainer_plugins.gradients.scale import Scale
@@ -39,6 +39,21 @@ class SeparateGradients(Gradients):
         for index in np.flatnonzero(present):
             if grads.of(param := self.expected.params[index]) is None:
                 grads.bind(param, meshes.like(param, paddle.zeros(tensors.own_shape(param), self.expected.dtype)))
+
+    def show_clip(self, factors: np.ndarray, *, everywhere: bool, by_update: bool) -> np.ndarray:
+        done = np.zeros(len(factors), bool)
+        for index in () if by_update or self.expected.form == SPARSE else np.flatnonzero(factors != 1):
+            if everywhere or (not self.expected.params[index].is_dist() and self._is_held(index)):
+                grads.scaled(self._found[index], float(factors[index]))
+                done[index] = True
+        return done
+
+    def _is_held(self, index: int) -> bool:
+        """`column` itself has a handle, for which `holders` would take it."""
+        self._found[index], param = None, self.expected.params[index]
+        is_held = holders.is_held(param)
+        self._found[index] = grads.of(param)
+        return is_held
 
     def end_step(self) -> None:
         self._found.clear()

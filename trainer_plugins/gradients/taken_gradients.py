@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trainer_plugins.compat import devices, grads, meshes, tensors
+from trainer_plugins.compat import devices, grads, holders, meshes, tensors
 from trainer_plugins.compat.taking import Taker
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.gradients.gradients import Expected, Gradients
@@ -26,6 +26,10 @@ class TakenGradients(Gradients):
         self._loans = Loans(expected, link, self._changed)
         self.held = np.zeros(len(self.params), bool)
         self._pending = self._released = False
+        self._is_cleared = np.ones(len(self.params), bool)  # whether nothing has been added since
+        self._clip_due: np.ndarray | None = None  # what the last step's clip would have multiplied each by
+        # Those that an earlier step, or none, has left on their parameters and in other hands.
+        self._inherited = {index for index, param in enumerate(self.params) if expected.main and holders.is_held(param)}
         self._taker = Taker(self.params, wrapped=wrapped)
         grads.after_accumulation(self.params, self._on_gradient)
 
@@ -65,8 +69,28 @@ class TakenGradients(Gradients):
     def recall(self) -> None:
         self._loans.recall()
 
+    def is_kept(self) -> bool:
+        return bool(self._loans.kept.indices())
+
+    def multiply_kept(self, factor: float) -> None:
+        self._loans.kept.multiply(np.full(len(self.params), factor))
+
+    def expire_held(self) -> None:
+        self._inherited.clear()
+        for index in self._loans.kept.indices():
+            if self._is_replaced_next(index):
+                self._loans.kept.pop(index)
+            else:
+                self._loans.kept.expire(index)
+
+    def show_clip(self, factors: np.ndarray, *, everywhere: bool, by_update: bool) -> np.ndarray:
+        self._loans.kept.multiply(factors)
+        self._clip_due = None if by_update else factors
+        return np.zeros(len(factors), bool)
+
     def clear_one(self, index: int, *, set_to_zero: bool) -> None:
-        self._loans.cancel(index)
+        self._loans.clear(index, set_to_zero=set_to_zero)
+        self._is_cleared[index] = True
         super().clear_one(index, set_to_zero=set_to_zero)
         if self.held[index]:
             if self.scale.unchecked:
@@ -77,8 +101,11 @@ class TakenGradients(Gradients):
     def multiply(self, factor: float) -> None:
         self.flush()
         self.scale.multiply(factor)
+        self.multiply_kept(factor)
 
     def apply_scale(self) -> None:
+        if self._clip_due is not None:
+            self._apply_clip(self._clip_due)
         if self.scale.factor != 1:
             self.sums.multiply(self.scale.take())
 
@@ -89,7 +116,8 @@ class TakenGradients(Gradients):
         return [self.params[index] for index in np.flatnonzero(self.held)]
 
     def clear(self, *, set_to_zero: bool) -> None:
-        self._loans.cancel()
+        self._loans.clear(set_to_zero=set_to_zero)
+        self._is_cleared[:], self._clip_due = True, None
         for index, gradient in enumerate(self.expected.read()):
             if gradient is not None:  # assigned by hand
                 self.held[index] = True
@@ -105,17 +133,23 @@ class TakenGradients(Gradients):
         self._taker.release()
         self.clear(set_to_zero=True)
         self.sums.column.free()
+        for index in self._loans.kept.indices():  # master gradients, which stay their parameters' own
+            grads.bind(self.params[index], self._loans.kept.pop(index)[0])
 
     def add_rows(self, sums: HostSums, index: int, numbers: np.ndarray, values: Tensor) -> None:
         """Adds a gradient that is zero but for some rows. `sums` are its own, which have to be whole."""
         self.held[index] = self._pending = True
         sums.add_rows(self.layout.places[index], numbers, values.contiguous())
+        self._after_adding(index)
 
     def _changed(self, index: int, values: Tensor | None) -> None:
         if values is None:
             self.clear_one(index, set_to_zero=False)
         else:
             self._pending = True
+            if index in self._loans.kept:  # it has followed what the sums have put off
+                self.sums.finish()
+                self.apply_scale()
             self._write(index, tensors.converted(values, self.column.dtype))
 
     def _searched(self, index: int) -> Tensor:
@@ -149,6 +183,35 @@ class TakenGradients(Gradients):
         values = own.contiguous() if self.expected.fits(own) else own.astype(self.expected.form).contiguous()
         self._taker.take(index, gradient)
         self._add(index, values)
+        if index in self._inherited:
+            self._inherited.remove(index)
+            self._loans.kept.add(index, gradient, 0)
+        self._after_adding(index)
+
+    def _after_adding(self, index: int) -> None:
+        """Only on one rank is a gradient still kept by now."""
+        if index in self._loans.kept and self._is_replaced_next(index):
+            self._loans.kept.pop(index)
+        elif index in self._loans.kept:
+            self.sums.finish()
+            self._loans.kept.assign(index, self._read(index))
+        self._is_cleared[index] = False
+
+    def _is_replaced_next(self, index: int) -> bool:
+        """Whether stock would give the parameter a new tensor, and not add to the one that it has."""
+        return self._is_cleared[index] and not self.expected.main
+
+    def _apply_clip(self, factors: np.ndarray) -> None:
+        """Code goes on with the gradients of a step that has ended, as a plain loop may before it clears them."""
+        self._clip_due = None
+        self.sums.finish()
+        self.sums.forget_squares()
+        for index in np.flatnonzero(factors != 1):
+            for span in [self.layout.places[index]] if self.column.whole else self.layout.segments[index]:
+                values = self._link.host_copy(part := self.column.view(span))
+                array = tensors.as_array(values)
+                np.multiply(array, factors[index], array, dtype=np.float64, casting="unsafe")
+                self._link.copy(part, values)
 
     def _add(self, index: int, values: Tensor) -> None:
         self.sums.add(self.layout.places[index], values)

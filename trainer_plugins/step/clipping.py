@@ -24,6 +24,8 @@ class Clipper:
         self._blueprint, self._lanes, self._exchange, self._link = blueprint, lanes, exchange, link
         self._custom = CustomClip(lanes, blueprint.parallel.ranks if blueprint.parallel else None, link)
         self.global_norm: float | None = None  # of the latest step, before clipping
+        self.is_in_plain_loop = True
+        self._on_host = {lane for lane, plan in zip(lanes, blueprint.plan.lanes, strict=True) if plan.host_update}
         sizes = [len(lane.settings.params) for lane in lanes]
         *firsts, self._searched_sum = accumulate(sizes, initial=len(blueprint.groups))
         self._own_sums = [first + np.arange(size) for first, size in zip(firsts, sizes, strict=True)]
@@ -50,10 +52,22 @@ class Clipper:
                 factor = np.where(into != NO_SUM, lane_high / np.maximum(lengths[into], lane_high), 1.0)
             if lane.gradients.column.dtype in dtypes.HALF:  # stock multiplies by a factor of the gradient's type
                 factor = dtypes.rounded(factor, lane.gradients.column.dtype)
+            factor = self._show(lane, kind, factor)
             factor = np.where(kinds[lane.settings.group_of] == clips.CUSTOM, 1.0, factor * lane.gradients.scale.factor)
             clamped = kind == clips.VALUE
             scales.append(Scales(factor, np.where(clamped, lane_low, -np.inf), np.where(clamped, lane_high, np.inf)))
         return scales
+
+    def _show(self, lane: Lane, kind: np.ndarray, factor: np.ndarray) -> np.ndarray:
+        """The stock global clip works in place, which other code can see. Returns what is left to the update."""
+        in_place = np.where(kind == clips.GLOBAL_NORM, factor, 1.0)
+        if (in_place == 1).all():
+            return factor
+        # A trainer clears the gradients next. On the CPU, one more pass over them would slow every loop's step.
+        everywhere = self.is_in_plain_loop and self._link.remote
+        is_staged = lane.gradients.column.on_host and self._link.remote
+        by_update = lane not in self._on_host and not is_staged
+        return np.where(lane.gradients.show_clip(in_place, everywhere=everywhere, by_update=by_update), 1.0, factor)
 
     def _measure(self, present: Sequence[np.ndarray], sums: Sequence[np.ndarray]) -> Totals:
         """Over all ranks. It also tells the loss scaler of an overflow."""

@@ -11,11 +11,13 @@ from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.fleet import Syncing
 from trainer_plugins.compat.interception import GradientKeeper
 from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.gradients.flat_gradients import FlatGradients
 from trainer_plugins.gradients.gradients import UnexpectedGradients
 from trainer_plugins.parallel.exchange import Edited, Exchange
 from trainer_plugins.parallel.schedule import Request
 from trainer_plugins.parallel.sharded_gradients import changed_too_early
 from trainer_plugins.step.blueprint import Blueprint
+from trainer_plugins.step.flat_watcher import FlatWatcher
 from trainer_plugins.updates.lane import Lane
 
 
@@ -56,6 +58,9 @@ class GradientAccess(GradientKeeper):
         self._hooks = grads.before_accumulation(self._params, self._arrive)
         for param in self._params:
             interception.keep_gradient(param, self)
+        others = [lane.gradients for lane in lanes if lane not in kept]
+        self._watchers = [FlatWatcher(gradients) for gradients in others if isinstance(gradients, FlatGradients)]
+        self._has_shown_local = False  # whether other code may hold a gradient that has yet to be averaged
 
     def show(self, param: Tensor, framework_caller: object | None) -> None:
         if framework_caller is not None and self._is_part_of_the_step(framework_caller):
@@ -69,13 +74,14 @@ class GradientAccess(GradientKeeper):
             self._on_touch()
             self._touch(param)
             lane.gradients.show(index)
+        self._has_shown_local |= self._syncing.is_local
 
     def clear(self, param: Tensor, *, set_to_zero: bool) -> None:
         """Until a gradient is wanted it is only noted: to clear them all needs none of them settled."""
         self._to_clear[id(param)] = set_to_zero and self._to_clear.get(id(param), True)
         if len(self._to_clear) == len(self._params) and len(set(self._to_clear.values())) == 1:
             self.clear_all(self.kept, set_to_zero=set_to_zero)
-        elif self._settled_as is not None:
+        elif self._settled_as is not None or self._places[id(param)][0].gradients.is_kept():
             self._clear_noted()
 
     def before_accumulation(self, param: Tensor) -> None:
@@ -97,6 +103,7 @@ class GradientAccess(GradientKeeper):
 
     def clear_all(self, lanes: Sequence[Lane], *, set_to_zero: bool) -> None:
         self._to_clear.clear()
+        self._has_shown_local = False
         if self._params:
             self._change_job.before_change(_Change.CLEAR)
         for lane in lanes:
@@ -107,6 +114,8 @@ class GradientAccess(GradientKeeper):
         self._clear_noted()
         for lane in self._lanes:
             lane.gradients.recall()
+        if self._has_shown_local:
+            self._expire_held()
         self._pass = None
         self._divided.clear()
 
@@ -118,6 +127,8 @@ class GradientAccess(GradientKeeper):
         self._exchange.release()
         while self._hooks:
             self._hooks.pop().remove()
+        while self._watchers:
+            self._watchers.pop().release()
         while self._params:
             interception.keep_gradient(self._params.pop(), None)
 
@@ -149,6 +160,8 @@ class GradientAccess(GradientKeeper):
     def _settle(self, _: Request, is_local: bool) -> None:
         present = self._collect(together=True)
         if not is_local:
+            if self._has_shown_local:
+                self._expire_held()
             self._exchange.reduce(present, whole=True)
         self._settled_as = is_local
 
@@ -211,4 +224,11 @@ class GradientAccess(GradientKeeper):
             for lane in self._lanes:
                 lane.gradients.apply_scale()
                 self.touched[lane].clear()
+            self._expire_held()
             self._exchange.before_adding()
+
+    def _expire_held(self) -> None:
+        """See Note [A gradient in other hands]."""
+        self._has_shown_local = False
+        for lane in self.kept if self._exchange.count > 1 else ():
+            lane.gradients.expire_held()

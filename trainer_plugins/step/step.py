@@ -94,6 +94,8 @@ class Step:
         for lane, active in zip(self.lanes, self._gradients(), strict=True):
             if not chosen(lane):
                 continue
+            if lane.gradients.is_kept():
+                lane.gradients.multiply_kept(1 / float(scale))
             column = lane.gradients.column
             if column.on_host and (lane.gradients.taken or column.dtype in dtypes.HALF):
                 # The norm's pass finds an overflow, and the update's pass unscales.

@@ -154,6 +154,7 @@ class Run:
                 )
             self.phase = Phase.OUTDATED
         step = self.step if self.step and self.phase is Phase.TRAINING else self._rebuild()
+        step.clipper.is_in_plain_loop = self.loop is None
         if not self._announced:
             self._announced = True
             logger.info(announcement.describe(step.blueprint))
