@@ -130,10 +130,12 @@ class DriverLibrary(threading.local):
         return self.locked.remove(address.value) or 0 if self.contexts[-1:] == [7] else 201
 
 
-def test_any_thread_can_lock_and_unlock_pages():
+def test_any_thread_can_lock_and_unlock_pages(monkeypatch):
     library, left = DriverLibrary(locked := set()), []
     library.contexts.append(7)
-    driver = page_locks.Cuda(library)
+    with monkeypatch.context() as patch:
+        patch.setattr(page_locks.ctypes, "CDLL", lambda _: library)
+        driver = page_locks._Cuda()
     driver.lock(4096, 4096)
     thread = threading.Thread(
         target=lambda: (driver.unlock(4096), driver.lock(8192, 4096), left.extend(library.contexts))

@@ -3,9 +3,8 @@
 import dis
 import re
 from contextlib import suppress
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
-from pkgutil import resolve_name
 
 import numpy as np
 import paddle
@@ -25,12 +24,18 @@ ELSEWHERE = (
 )
 
 
+def resolve(name):
+    """An attribute comes first: Paddle has classes that hide the module of the same name."""
+    owner, _, last = name.rpartition(".")
+    return getattr(found, last) if owner and hasattr(found := resolve(owner), last) else import_module(name)
+
+
 def exists(name):
     owner, _, last = name.rpartition(".")
     with suppress(ImportError, AttributeError):
-        return resolve_name(name) is not None
+        return resolve(name) is not None
     with suppress(ImportError, AttributeError):
-        return last in set_by_constructor(resolve_name(owner))
+        return last in set_by_constructor(resolve(owner))
     return False
 
 

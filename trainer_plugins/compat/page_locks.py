@@ -24,16 +24,17 @@ class Driver(Protocol):
     def unlock(self, address: int) -> None: ...
 
 
-class Cuda(Driver):
+class _Cuda(Driver):
     """The driver works in the calling thread's context, and memory is unlocked by whichever thread drops it last.
 
     One with no context would fail, and leave the pages locked while their addresses go to other memory. So each call
     brings the context of the thread that made this.
     """
 
-    def __init__(self, library: ctypes.CDLL) -> None:
-        self._library, self._context, self._process = library, ctypes.c_void_p(), os.getpid()
-        library.cuCtxGetCurrent(ctypes.pointer(self._context))
+    def __init__(self) -> None:
+        paddle.device.synchronize()  # CUDA 11 makes the selected device's context current only at the next call
+        self._library, self._context, self._process = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), os.getpid()
+        self._library.cuCtxGetCurrent(ctypes.pointer(self._context))
 
     def lock(self, address: int, size: int) -> bool:
         if os.getpid() != self._process:  # a forked child cannot use CUDA
@@ -63,8 +64,7 @@ def driver() -> Driver | None:
     if devices.kind() != "gpu":
         return None
     native.call(native.SELECT_GPU, devices.number())
-    paddle.device.synchronize()  # CUDA 11 makes the device's context current only at the next call
-    return Cuda(ctypes.CDLL("libcuda.so.1"))
+    return _Cuda()
 
 
 def allowed_share() -> float:
