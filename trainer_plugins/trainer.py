@@ -79,25 +79,13 @@ class TrainerMixin:
 
     @overriding
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        with streaming.reading(self) if self._uses_plugins() else nullcontext():
+        """Refuses the weights of another model."""
+        if not self._uses_plugins():
+            return super()._load_from_checkpoint(*args, **kwargs)  # type: ignore[misc]
+        with streaming.reading(self), trainers.checking_weights(self):
             super()._load_from_checkpoint(*args, **kwargs)  # type: ignore[misc]
 
     @overriding
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         with streaming.writing(self) if self._uses_plugins() else nullcontext():
             super().save_model(*args, **kwargs)  # type: ignore[misc]
-
-    @overriding
-    def _set_state_dict_in_model(self, state_dict: dict[str, Any]) -> None:
-        """Refuses the weights of another model, of which the stock method would load whatever fits."""
-        if self._uses_plugins():
-            for name, param in trainers.saved_parameters(self.model).items():
-                saved = state_dict.get(name)
-                if (saved is None and not param.stop_gradient) or (
-                    saved is not None and list(saved.shape) != list(param.shape)
-                ):
-                    found = "is missing" if saved is None else f"has shape {list(saved.shape)}, not {list(param.shape)}"
-                    raise ValueError(
-                        f"The checkpoint belongs to another model: {name} {found}. Resume from one of this model."
-                    )
-        super()._set_state_dict_in_model(state_dict)  # type: ignore[misc]

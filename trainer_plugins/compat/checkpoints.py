@@ -1,6 +1,7 @@
 """The stock trainer's checkpoint files, read and written with no tensor on the device."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,25 +30,46 @@ def read_optimizer(folder: Path, params: dict[str, Any]) -> dict[str, Any]:
     if not (folder / _OPTIMIZER_INDEX).exists():
         return pickles.load(folder / "optimizer.pdopt")
     index = json.loads((folder / _OPTIMIZER_INDEX).read_text())
+    state = {key.partition("/")[::2]: array for key, array in _mapped(folder, index).items()}
     has_masters = index.get("master_weights", False)
+    masters = _mapped(folder, json.loads((folder / _MASTER_INDEX).read_text())) if has_masters else None
+    return by_name(folder, params, state, masters)
+
+
+def by_name(
+    folder: Path,
+    params: dict[str, Any],
+    state: dict[tuple[str, str], np.ndarray],
+    masters: dict[str, np.ndarray] | None,
+) -> dict[str, Any]:
+    """The optimizer's state dict, from `state` by each parameter's path and slot, and `masters` by path."""
 
     def name_of(path: str) -> str:
         if path not in params:
             raise ValueError(f"{folder} belongs to another model: this one has no {path}. Resume from one of its own.")
         return params[path].name
 
-    state: dict[str, Any] = {}
-    for key, array in _mapped(folder, index).items():
-        path, slot = key.split("/")
+    found: dict[str, Any] = {}
+    for (path, slot), array in state.items():
         name = name_of(path)
-        through_master = has_masters and params[path].dtype != paddle.float32
-        state[f"{name}_fp32_master_0_{slot}" if through_master else f"{name}_{slot}"] = array
-    if has_masters:
-        masters = _mapped(folder, json.loads((folder / _MASTER_INDEX).read_text()))
-        state["master_weights"] = {
+        through_master = masters is not None and params[path].dtype != paddle.float32
+        found[f"{name}_fp32_master_0_{slot}" if through_master else f"{name}_{slot}"] = array
+    if masters is not None:
+        found["master_weights"] = {
             name_of(p): a for p, a in masters.items() if params.get(p, a).dtype != paddle.float32
         }
-    return state
+    return found
+
+
+def check_weights(params: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
+    """Refuses the weights of another model, of which the stock trainer would load whatever fits."""
+    for path, param in params.items():
+        saved = weights.get(path)
+        if (saved is None and not param.stop_gradient) or (
+            saved is not None and list(saved.shape) != list(param.shape)
+        ):
+            found = "is missing" if saved is None else f"has shape {list(saved.shape)}, not {list(param.shape)}"
+            raise ValueError(f"The checkpoint belongs to another model: {path} {found}. Resume from one of this model.")
 
 
 def _mapped(folder: Path, index: dict[str, Any]) -> dict[str, np.ndarray]:

@@ -1,8 +1,9 @@
 """The trainer's classes, and the little of it that is private."""
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,8 +49,48 @@ def other_models(trainer: AnyTrainer) -> list[Layer]:
 
 
 def saved_parameters(model: Layer) -> dict[str, Any]:
-    """By their keys in a checkpoint. A model with adapters saves only those."""
+    """By their keys in a unified checkpoint. A model with adapters or a prefix saves only those."""
+    if hasattr(model, "prefix_config"):
+        return model.prefix_encoder.state_dict()
     return getattr(model, "get_trainable_state_dict", model.state_dict)()
+
+
+@contextmanager
+def checking_weights(trainer: AnyTrainer) -> Iterator[None]:
+    """Inside, the trainer's `_set_state_dict_in_model` refuses a state dict of another model.
+
+    A model's own `set_state_dict` may rename, split or pass on what it gets: LoRA-GA saves its adapters at twice their
+    size, and prefix tuning under the paths of one sublayer. So the check is made in the outermost layers that have
+    Paddle's method, where the keys and shapes have to be the layer's own.
+    """
+
+    def check(layer: Layer, original: Callable[..., Any], state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("use_structured_name", all(args[:1])):
+            checkpoints.check_weights(layer.state_dict(), state_dict)
+        return original(state_dict, *args, **kwargs)
+
+    def load(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        checks = Patches()
+        for layer in _plain_loaders(trainer.model):
+            checks.wrap(layer, "set_state_dict", partial(check, layer))
+        try:
+            original(*args, **kwargs)
+        finally:
+            checks.undo()
+
+    patches = Patches()
+    patches.wrap(trainer, "_set_state_dict_in_model", load)
+    try:
+        yield
+    finally:
+        patches.undo()
+
+
+def _plain_loaders(layer: Layer) -> list[Layer]:
+    is_pipeline = hasattr(layer, "_set_pipeline_name_mapping")  # it renames, but its `state_dict` does so too
+    if is_pipeline or type(layer).set_state_dict is Layer.set_state_dict:
+        return [layer]
+    return [found for child in layer.children() for found in _plain_loaders(child)]
 
 
 def before_loading_weights(trainer: AnyTrainer, action: Callable[[], None], patches: Patches) -> None:
