@@ -5,11 +5,11 @@ import json
 import pickletools
 from pathlib import Path
 
-_PICKLES = (".pdparams", ".pdopt", ".pth")
+_PICKLES = (".pdparams", ".pdopt", ".pth", ".distcp", ".metadata")
 
 
 def check_checkpoint(folder: Path) -> None:
-    for path in sorted(folder.glob("*")):
+    for path in sorted([*folder.glob("*"), *folder.glob("*/*.distcp"), *folder.glob("*/*.metadata")]):
         try:
             if path.suffix == ".json":
                 json.loads(path.read_bytes())

@@ -9,7 +9,17 @@ from paddle.nn import Layer
 from trainer_plugins import intact
 from trainer_plugins.callbacks.auto_dp import AutoDPCallback
 from trainer_plugins.callbacks.base import StepCallback, wrapping
-from trainer_plugins.compat import checkpoints, collectives, fleet, saves, streaming, trainers, versions
+from trainer_plugins.compat import (
+    callers,
+    checkpoints,
+    collectives,
+    fleet,
+    flex_checkpoints,
+    saves,
+    streaming,
+    trainers,
+    versions,
+)
 from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.compat.trainer_types import Arguments
 from trainer_plugins.patches import overriding
@@ -52,8 +62,9 @@ class TrainerMixin:
         for callback in self.callback_handler.callbacks:
             if isinstance(callback, AutoDPCallback):
                 callback.check_models(self.model)
+        reading = streaming.reading_best_model(self) if self._uses_plugins() else nullcontext()
         try:
-            with versions.naming_versions():
+            with versions.naming_versions(), reading:
                 return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
         except BaseException as error:
             run = self.optimizer and run_of(self.optimizer)
@@ -72,10 +83,16 @@ class TrainerMixin:
 
     @overriding
     def _load_flex_checkpoint(self, checkpoint: str) -> None:
-        """Only paddleformers calls it."""
-        if self._uses_plugins():
-            fleet.start_on_one_rank()
-        super()._load_flex_checkpoint(checkpoint)  # type: ignore[misc]
+        """paddleformers' default way to resume. The stock method puts all weights and state on the device, twice."""
+        load = super()._load_flex_checkpoint  # type: ignore[misc]
+        if not self._uses_plugins():
+            return load(checkpoint)
+        if callers.is_stock_method(load) and flex_checkpoints.resume(self, Path(checkpoint)):
+            self._has_checked_weights = True
+            return
+        fleet.start_on_one_rank()
+        with streaming.reading(self):
+            load(checkpoint)
 
     @overriding
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:

@@ -54,7 +54,7 @@ def llama(package):
     return models.LlamaForCausalLM(config)
 
 
-def make_trainer(package, folder, flags=None, callbacks=(), optimizer=None, plain=False, **settings):
+def make_trainer(package, folder, flags=None, callbacks=(), optimizer=None, plain=False, model=None, **settings):
     """Without `flags` it is made of stock classes only. With `plain`, the stock trainer gets our arguments."""
     classes = stock(package) if flags is None else ours(package)
     args = classes.TrainingArguments(
@@ -79,7 +79,7 @@ def make_trainer(package, folder, flags=None, callbacks=(), optimizer=None, plai
             size, ranks, rank = args.per_device_train_batch_size, args.dataset_world_size, args.dataset_rank
             return paddle.io.DistributedBatchSampler(self.train_dataset, size, num_replicas=ranks, rank=rank)
 
-    model, optimizers = llama(package), (None, None)
+    model, optimizers = model or llama(package), (None, None)
     if optimizer:
         schedule = paddle.optimizer.lr.ExponentialDecay(0.05, 0.9)
         optimizers = (optimizer(schedule, parameters=model.parameters()), schedule)
@@ -99,6 +99,12 @@ def train(package, folder, flags=None, resume=None, **settings):
     with patch("paddle.device.synchronize") if paddle.get_device() == "cpu" else nullcontext():
         trainer.train(resume_from_checkpoint=resume and str(resume))
     return trainer
+
+
+def start_fleet():
+    """The stock trainer of paddleformers resumes its default format only once fleet has been started."""
+    if getattr(paddle.distributed.fleet.fleet, "_hcg", None) is None:
+        paddle.distributed.fleet.init(is_collective=True)
 
 
 def arrays(state_dict):

@@ -21,7 +21,6 @@ JOB = {
     "model_name_or_path": "../model",
     "stage": "SFT",
     "fine_tuning": "full",
-    "continue_training": False,
     "_attn_implementation": "eager",
     "use_attn_mask_startend_row_indices": False,
     **{f"{part}_dataset_path": "../data.jsonl" for part in ("train", "eval")},
@@ -40,9 +39,9 @@ JOB = {
     "compute_type": "float32",
     "fp16_opt_level": "O1",
     "amp_master_grad": False,
-    "save_strategy": "no",
-    "save_checkpoint_format": "unified_checkpoint",
-    "load_checkpoint_format": "unified_checkpoint",
+    "save_strategy": "steps",
+    "save_steps": 2,
+    "save_hf_steps": 2,
     "logging_steps": 1,
     "report_to": "none",
 }
@@ -50,6 +49,8 @@ JOB = {
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
+    import paddle
+    from paddleformers.transformers import LlamaConfig, LlamaForCausalLM
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     folder, words = tmp_path_factory.mktemp("cli"), ["<unk>", "<s>", "</s>", *map(str, range(61))]
@@ -72,6 +73,9 @@ def folder(tmp_path_factory):
     }
     for name, content in files.items():
         (folder / "model" / name).write_text(json.dumps(content))
+    paddle.set_device("cpu")
+    paddle.seed(7)
+    LlamaForCausalLM(LlamaConfig.from_pretrained(str(folder / "model"))).save_pretrained(str(folder / "model"))
     (folder / "data.jsonl").write_text((json.dumps({"src": ["1 2 3"], "tgt": ["4 5 6"]}) + "\n") * 16)  # for any ranks
     return folder
 
@@ -90,8 +94,10 @@ def train(folder, name, ranks, flags):
     argv = ["timeout", "280", *prefix, "paddleformers-cli", "train", "job.yaml"]
     ended = subprocess.run(argv, cwd=own, env=variables, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stdout[-5000:] + ended.stderr[-2000:]
-    (file,) = (own / "out").glob("model*.safetensors")
-    return load_file(file), (own / "paddleformers_dist_log/workerlog.0").read_text()
+    files = [*(own / "out").glob("model*.safetensors"), *(own / "out/hf_checkpoint-2").glob("model*.safetensors")]
+    saved = {(file.parent.name, key): array for file in files for key, array in load_file(file).items()}
+    assert {name for name, _ in saved} == {"out", "hf_checkpoint-2"}
+    return saved, (own / "paddleformers_dist_log/workerlog.0").read_text()
 
 
 @pytest.fixture(scope="module")

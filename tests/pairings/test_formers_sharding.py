@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from tests.pairings import installed
-from tests.pairings.runs import assert_close, train, weights
+from tests.pairings.runs import assert_close, outcome, paddle, start_fleet, train, weights
 from tests.parallel.jobs import Job
 
 pytestmark = [installed.long, pytest.mark.skipif("paddleformers" not in installed.TRAINERS, reason="needs it")]
@@ -17,13 +17,30 @@ def trained(flags, folder):
     return trainer.args.sharding_parallel_size, weights(trainer)
 
 
+def saved_in_parts(folder):
+    """With its defaults each rank saves flat ranges of the state, which end in the middle of a tensor."""
+    train("paddleformers", folder, max_grad_norm=0, save_strategy="steps", save_steps=2, split_param=True)
+
+
 def scenarios(ranks, device):
     flags = {"offload_optimizer": True, "flatten_param_grads": True}
-    return {"stock": partial(trained, None), "ours": partial(trained, flags)}
+    return {"stock": partial(trained, None), "ours": partial(trained, flags), "parts": saved_in_parts}
 
 
-def test_offload_and_flattening_under_stage1(tmp_path):
-    job = Job("tests.pairings.test_formers_sharding", 2, "cpu", tmp_path, timeout=200)
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return Job("tests.pairings.test_formers_sharding", 2, "cpu", tmp_path_factory.mktemp("sharding"), timeout=200)
+
+
+def test_offload_and_flattening_under_stage1(job):
     for (shards, found), (_, expected) in zip(job["ours"], job["stock"], strict=True):
         assert shards == 2
         assert_close(found, expected)
+
+
+def test_one_rank_resumes_what_several_have_saved_in_parts(job, tmp_path):
+    assert job["parts"]
+    paddle.set_device("cpu")
+    start_fleet()
+    run = partial(train, "paddleformers", tmp_path, resume=job.folder / "parts/checkpoint-2", max_grad_norm=0)
+    assert_close(outcome(run({"offload_optimizer": True})), outcome(run()))

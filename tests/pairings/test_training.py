@@ -92,6 +92,8 @@ def test_checkpoints_pass_both_ways(package, mode, form):
     run = partial(train, package, save_strategy="steps", save_steps=2, **runs.FORMATS[package][form])
     expected = outcome(run("stock"))
     run("ours", MODES[mode])
+    if package == "paddleformers":
+        runs.start_fleet()
     assert {path.name for path in Path("ours/checkpoint-2").iterdir()} == {
         path.name for path in Path("stock/checkpoint-2").iterdir()
     }

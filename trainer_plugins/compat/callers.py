@@ -60,6 +60,11 @@ def in_trainer(frame: FrameType) -> bool:
     return in_framework(frame) and frame.f_globals["__name__"].endswith(".trainer.trainer")
 
 
+def is_stock_method(method: Callable[..., Any]) -> bool:
+    """Whether a trainer's method is the stock one. Code that a subclass has put in its place must not be bypassed."""
+    return method.__module__ in (f"{name}.trainer.trainer" for name in _FRAMEWORKS)
+
+
 def in_training_loop(frame: FrameType) -> bool:
     """Whether it is the stock trainer's loop itself, which paddlenlp 2.8 and later keep in one method."""
     return frame.f_code.co_name == "_inner_training_loop" and in_framework(frame)

@@ -13,7 +13,18 @@ import paddle
 from paddle.nn import Layer
 
 from trainer_plugins import mapped
-from trainer_plugins.compat import checkpoints, pickles, safetensors_files, saves, tensors, trainers
+from trainer_plugins.compat import (
+    checkpoints,
+    flex_checkpoints,
+    flex_loading,
+    loaders,
+    pickles,
+    safetensors_files,
+    saves,
+    tensors,
+    trainers,
+    transposes,
+)
 from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.compat.trainer_types import AnyTrainer
@@ -25,8 +36,10 @@ Original = Callable[..., Any]
 def is_possible(trainer: AnyTrainer) -> bool:
     """Whether the optimizer's state would go to one of the writers here. paddlenlp 2.8 has no place for them."""
     args = trainer.args
-    if saves.is_in_background(args) or getattr(args, "save_checkpoint_format", None) == "flex_checkpoint":
+    if saves.is_in_background(args):
         return False
+    if getattr(args, "save_checkpoint_format", None) == "flex_checkpoint":
+        return not args.use_hybrid_parallel  # fleet's optimizers may give the state to operators first
     if (
         getattr(args, "unified_checkpoint", False)
         or getattr(args, "save_checkpoint_format", None) == "unified_checkpoint"
@@ -46,6 +59,9 @@ def writing(trainer: AnyTrainer) -> Iterator[None]:
         patches.wrap(handler.async_handler, "_file_save_async_or_sync", partial(_save_safetensors, bfloat16))
     if _has_plain_unified_state(trainer):
         patches.wrap(handler, "save_unified_optimizer", _save_unified_optimizer)
+    flex_checkpoints.save_weights_where_they_are(trainer, patches)
+    flex_checkpoints.write_by_piece(patches)
+    transposes.make_on_host(trainer, patches)
     try:
         yield
     finally:
@@ -59,6 +75,25 @@ def reading(trainer: AnyTrainer) -> Iterator[None]:
     patches.set(sys.modules[trainers.stock_class(trainer).__module__], "paddle", _PaddleThatMaps("paddle"))
     if hasattr(trainer, "unified_checkpoint_handler"):
         patches.wrap(_single_card(trainer), "load_state_dict", _load_safetensors)
+    loaders.read_safetensors_to_host(patches)
+    flex_loading.load_by_tensor(patches)
+    try:
+        yield
+    finally:
+        patches.undo()
+
+
+@contextmanager
+def reading_best_model(trainer: AnyTrainer) -> Iterator[None]:
+    """`load_best_model_at_end` calls the reader of unified checkpoints from within the trainer's loop."""
+
+    def load(original: Original, *args: Any, **kwargs: Any) -> Any:
+        with reading(trainer):
+            return original(*args, **kwargs)
+
+    patches = Patches()
+    if handler := getattr(trainer, "unified_checkpoint_handler", None):
+        patches.wrap(handler, "load_unified_checkpoint", load)
     try:
         yield
     finally:

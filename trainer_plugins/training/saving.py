@@ -6,8 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trainer_plugins.compat import collectives, saves, streaming, trainers
+from trainer_plugins.compat import collectives, flex_checkpoints, saves, streaming, trainers
 from trainer_plugins.compat.trainer_types import AnyTrainer
+from trainer_plugins.patches import Patches
 from trainer_plugins.training.run import Run
 
 _UNFINISHED = ".unfinished-checkpoint"
@@ -20,6 +21,7 @@ class Saver:
         self._trainer, self._run = trainer, run
         run.until_the_end.wrap(trainer, "save_model", self._save_model)
         saves.around_stock_save(trainer, trainers.stock_class(trainer), self._save_checkpoint, run.until_the_end)
+        flex_checkpoints.save_weights_where_they_are(trainer, Patches())  # for good: streamed weights outlast the run
 
     def _save_model(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._run.saving(streams_state=False), streaming.writing(self._trainer):
