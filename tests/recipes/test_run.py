@@ -13,10 +13,12 @@ import paddle
 import pytest
 import yaml
 from paddle.distributed import fleet
+from paddlenlp.transformers import Qwen2Config, Qwen2SentenceEmbedding, T5Config, T5ForConditionalGeneration
 
 from tests import emulated_device as emu
 from tests.support import SMALL, assert_close, llama
 from trainer_plugins.__main__ import main
+from trainer_plugins.compat import devices
 from trainer_plugins.recipes.command_line import split
 
 SCRIPTS = Path(__file__).parent / "scripts"
@@ -48,19 +50,20 @@ def recipe(npu, tmp_path, monkeypatch):
         monkeypatch.setattr(sys, "path", list(sys.path))
         paddle.utils.unique_name.switch()
         emu.reset_peak()
+        monkeypatch.setattr(devices, "_earlier_peak", 0)  # what outlasts the restarts of `--offload_auto`
         before = emu.live_bytes()
         if words is None:
             runpy.run_path(sys.argv[0], run_name="__main__")
         else:
             assert main(["run", *sys.argv, *words]) == 0
-        recipe.peak = emu.peak_bytes() - before
+        recipe.peak = devices.peak_bytes() - before
         return folder
 
     return recipe
 
 
 def saved(folder):
-    (file,) = folder.glob("*.pdparams")
+    (file,) = folder.glob("*_state.pdparams")
     return {key: value for key, value in paddle.load(str(file), return_numpy=True).items() if np.ndim(value)}
 
 
@@ -83,9 +86,58 @@ def test_fine_tuning_loads_on_the_host(recipe, pretrained, lora):
         assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
-def test_generation_with_flags_from_yaml(recipe, caplog):
-    plain = recipe("summarize.py", None, ".yaml", predict_with_generate=True)
-    ours = recipe("summarize.py", [], ".yaml", predict_with_generate=True, offload_parameters=True)
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    folder, sizes = tmp_path_factory.mktemp("qwen"), SMALL | {"num_hidden_layers": 3, "max_position_embeddings": 64}
+    paddle.set_device("cpu")
+    paddle.seed(7)
+    config = Qwen2Config(num_attention_heads=4, num_key_value_heads=2, embedding_negatives_cross_device=False, **sizes)
+    Qwen2SentenceEmbedding(config).save_pretrained(str(folder))
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def translator(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("t5")
+    paddle.set_device("cpu")
+    paddle.seed(7)
+    config = T5Config(vocab_size=64, d_model=256, d_kv=64, d_ff=512, num_layers=2, num_heads=4, bos_token_id=0)
+    T5ForConditionalGeneration(config).save_pretrained(str(folder))
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("script", "model"),
+    [
+        ("pretrain.py", "pretrained"),
+        ("finetune.py", "pretrained"),
+        ("embed.py", "encoder"),
+        ("summarize.py", "translator"),
+    ],
+    ids=["plain", "SFT", "embedding", "seq2seq"],
+)
+def test_each_trainer_from_loading_to_the_final_save(recipe, request, script, model):
+    """Under `--offload_auto`, with less room than the weights need."""
+    source = Path(request.getfixturevalue(model))
+    paddle.set_device("npu")  # the model was made on the CPU
+    size = (source / "model_state.pdparams").stat().st_size
+    job = {"model_name_or_path": str(source), "max_steps": 2, "gradient_accumulation_steps": 2}
+    job |= {"save_strategy": "steps", "save_steps": 2}
+    job |= {"predict_with_generate": True} if model == "translator" else {}
+    room = [f"--offload_device_memory={size * 3 // 4}", "--optimizer_bucket_mb=0.25"]
+    ours = recipe(script, ["--offload_auto", *room], **job)
+    assert 0 < recipe.peak < size
+    stock = recipe(script, None, **job)
+    for part in ("checkpoint-2", ""):
+        assert_close(saved(ours / part), saved(stock / part))
+    with pytest.raises(AssertionError):  # a trainer that learned nothing would be told apart
+        assert_close(saved(source), saved(stock))
+
+
+def test_generation_with_flags_from_yaml(recipe, translator, caplog):
+    job = {"model_name_or_path": translator, "predict_with_generate": True, "max_steps": 1}
+    plain = recipe("summarize.py", None, ".yaml", **job)
+    ours = recipe("summarize.py", [], ".yaml", offload_parameters=True, **job)
     assert "of weights stream from host memory" in caplog.text
     assert_close(saved(ours), saved(plain))
     assert np.array_equal(np.load(ours / "generated.npy"), np.load(plain / "generated.npy"))
