@@ -71,17 +71,28 @@ def test_a_bucket_that_is_no_size(tmp_path, size):
 @pytest.mark.parametrize(
     ("flags", "warning"),
     [
-        ({"auto_dp_sharding_level": 2}, "--auto_dp_sharding_level has no effect without --auto_dp."),
-        ({"offload_update": "host", "flatten_param_grads": True}, "--offload_update has no effect without --offload_o"),
+        ({"optimizer_bucket_mb": 1}, "--optimizer_bucket_mb has no effect without --offload_optimizer or"),
         ({"fp16": True, "fp16_opt_level": "O2", "amp_master_grad": True, "offload_optimizer": True}, None),
         ({"offload_update": "host", "callbacks": [OffloadCallback()]}, None),
     ],
 )
 def test_warnings_when_training_begins(npu, tmp_path, caplog, flags, warning):
-    bucket = {} if "flatten_param_grads" in flags else {"optimizer_bucket_mb": 32}
-    train(tmp_path, trainer_class=StockTrainer, max_steps=1, **flags, **bucket)
+    train(tmp_path, trainer_class=StockTrainer, max_steps=1, **flags)
     found = [record.message for record in caplog.records if record.name == "trainer_plugins" and record.levelno > 20]
     assert [warning in text for text in found] == ([True] if warning else [])
+
+
+@pytest.mark.parametrize(
+    ("flags", "remedy"),
+    [
+        ({"auto_dp_sharding_level": 2}, "Add --auto_dp, or remove --auto_dp_sharding_level"),
+        ({"auto_dp_exclude_layer": ["lm_head"], "offload_optimizer": True}, "Add --auto_dp, or remove --auto_dp_excl"),
+        ({"offload_update": "host", "flatten_param_grads": True}, "Add --offload_optimizer, or remove --offload_upd"),
+    ],
+)
+def test_an_option_whose_feature_is_off_stops_the_run(tmp_path, flags, remedy):
+    with pytest.raises(ValueError, match=remedy):
+        train(tmp_path, trainer_class=StockTrainer, **flags)
 
 
 class Mixed(ArgumentsMixin, SFTConfig):

@@ -54,7 +54,7 @@ class StepCallback(TrainerCallback):
             raise ValueError(f"{type(self).__name__} got no optimizer. Add it to a Trainer, or pass optimizer=.")
         self._loop = _known_loop(optimizer, state) or trainers.calling(state)
         if self._loop and ours(self._loop)[:1] == [self]:
-            notices.warn(args, {callback.flag for callback in ours(self._loop)})
+            notices.check(args, {callback.flag for callback in ours(self._loop)})
         self._begin(args, optimizer, model)
 
     def _begin(self, args: Arguments, optimizer: AnyOptimizer, model: Layer | None) -> None:
