@@ -270,3 +270,8 @@ def test_all_ranks_choose_alike(tmp_path):
         assert_close(found, weights(trainer.model), 1e-4)
         if name != "level None":  # the trainer's own parallelism keeps more on the device than this budget
             assert first[0] == first[2] != first[1]
+
+
+def test_a_budget_that_cannot_be_kept_stops_the_run(npu, tmp_path):
+    with pytest.raises(ValueError, match=r"--offload_device_memory allows 1.00 KiB, and a step needs .* Raise it"):
+        train(tmp_path, offload_device_memory="1KiB")

@@ -43,7 +43,7 @@ def begin(
         has_own_ranks=any(callback.flag == "auto_dp" for callback in ours(loop)),
     )
     run = _attach_safest(allowed, attach)
-    return AutoFit(run, allowed, budget, trainer) if run else None
+    return AutoFit(run, allowed, budget, trainer, is_limit=budget == wanted_budget) if run else None
 
 
 def _agreed_budget(wanted: int | None) -> int:

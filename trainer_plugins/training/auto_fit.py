@@ -29,9 +29,11 @@ class AutoFit:
     An evaluation that may not fit gets room until the next step.
     """
 
-    def __init__(self, run: Run, choices: Choices, budget: int, trainer: AnyTrainer) -> None:
+    def __init__(self, run: Run, choices: Choices, budget: int, trainer: AnyTrainer, *, is_limit: bool) -> None:
+        """`is_limit` says that the user has set the budget. Otherwise it is what the card has, less a margin."""
         assert run.placement.offload
         self.run, self._choices, self._budget = run, choices, budget
+        self._is_limit = is_limit
         self._other_models = trainers.other_models(trainer)
         self._safest = self._chosen = run.placement.offload
         self._lookahead = Lookahead(trainer.callback_handler.train_dataloader, run.until_the_end)
@@ -115,7 +117,13 @@ class AutoFit:
         chosen = self._fitting.fastest(self._choices, min(host_rooms))
         self._chosen = chosen or self._safest
         logger.info(_table(self._fitting, self._chosen, self.run.placement.bucket_bytes))
-        if chosen is None and footprint.stored(planned).device + measured.others + measured.working > min(budgets):
+        needed = footprint.stored(planned).device + measured.others + measured.working
+        if chosen is None and needed > self._budget and self._is_limit:
+            raise ValueError(
+                f"--offload_device_memory allows {size_text(self._budget)}, and a step needs {size_text(needed)} with "
+                "all offloaded that can be. Raise it, add --recompute, or use a smaller batch."
+            )
+        if chosen is None and needed > min(budgets):
             logger.warning(
                 "--offload_auto: even this placement needs more than %s. Add --recompute, or use a smaller batch.",
                 size_text(min(budgets)),
