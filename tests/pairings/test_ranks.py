@@ -7,6 +7,7 @@ import pytest
 from tests.pairings import installed, runs
 from tests.pairings.runs import assert_close, paddle, train, weights
 from tests.parallel.jobs import Job
+from trainer_plugins.compat import versions
 
 LEVELS = (0, 1, 2, 3)
 DEVICE = installed.DEVICES[-1]  # Paddle cannot load a flex checkpoint on several CPU ranks
@@ -27,6 +28,22 @@ def resumed(package, form, folder):
     return weights(run(resume=folder / "checkpoint-2"))
 
 
+def with_a_late_hook(package, folder, flags=None, **settings):
+    """The sizes of the gradients that a hook sees, or the error that stops the run."""
+    seen = []
+
+    class Late(runs.stock(package).TrainerCallback):
+        def on_step_end(self, args, state, control, model=None, **_):
+            if state.global_step == 1:
+                model.parameters()[-1].register_hook(lambda gradient: seen.append(list(gradient.shape)))
+
+    try:
+        train(package, folder, flags, callbacks=[Late()], max_steps=2, **settings)
+    except RuntimeError as error:
+        return str(error)
+    return seen
+
+
 def scenarios(ranks, device):
     found = {}
     for package in installed.TRAINERS:
@@ -35,6 +52,10 @@ def scenarios(ranks, device):
         for level in LEVELS:
             flags = {"auto_dp": True, "auto_dp_sharding_level": level}
             found[f"{package}-{level}"] = partial(accumulating, package, flags=flags)
+    for package in installed.TRAINERS:  # last, since it may stop in the middle of a pass
+        found[f"{package}-hook"] = partial(
+            with_a_late_hook, package, flags={"auto_dp": True, "offload_gradients": True}
+        )
     return found
 
 
@@ -60,3 +81,11 @@ def test_shards_are_saved_and_resumed(job, tmp_path, package, form):
     expected = weights(train(package, tmp_path, per_device_train_batch_size=2))
     for found in job[f"{package}-{form}"]:
         assert_close(found, expected)
+
+
+def test_a_late_hook_sees_the_gradient_or_stops_the_run(job, tmp_path, package):
+    for found in job[f"{package}-hook"]:
+        if versions.is_paddle_2():
+            assert "Register it before train()" in found
+        else:
+            assert found == with_a_late_hook(package, tmp_path)

@@ -92,10 +92,14 @@ def before_accumulation(params: Sequence[Tensor], method: Callable[[int, Tensor 
 
 
 def has_foreign_hooks(param: Tensor) -> bool:
-    """Whether other code, `amp_master_grad` aside, has ever given it a gradient hook. Paddle numbers them."""
+    return foreign_hook_count(param) > 0
+
+
+def foreign_hook_count(param: Tensor) -> int:
+    """How many gradient hooks other code, `amp_master_grad` aside, has ever given it. Paddle numbers them."""
     handle = _register(param, lambda _: None)
     handle.remove()
-    return handle._hook_id + 1 > vars(param)[_OWN_HOOKS] + has_main_grad(param)
+    return handle._hook_id + 1 - vars(param)[_OWN_HOOKS] - has_main_grad(param)
 
 
 def _register(param: Tensor, hook: Callable[[Tensor | None], None]) -> Any:

@@ -21,6 +21,8 @@ class Taker:
         self._again = wrapped and not versions.is_paddle_2()
         self._swapped: dict[int, tuple[Tensor, Tensor]] = {}  # a gradient and its decoy
         self._swaps = _swap_hooks(params, self._swapped) if wrapped and not self._again else []
+        # A hook that comes after the swap would look at the decoy.
+        self._hook_counts = list(map(grads.foreign_hook_count, params)) if self._swaps else []
         self.busy = False  # while it is, the parameter's backward hooks are looking at a decoy
 
     def find(self, index: int) -> Tensor | None:
@@ -29,7 +31,8 @@ class Taker:
         if index not in self._swapped:
             return found
         gradient, decoy = self._swapped.pop(index)
-        if found is None or found.data_ptr() != decoy.data_ptr():
+        has_late_hook = grads.foreign_hook_count(self._params[index]) > self._hook_counts[index]
+        if has_late_hook or found is None or found.data_ptr() != decoy.data_ptr():
             raise RuntimeError(
                 f"A gradient hook was registered on {self._params[index].name} after training began, which with "
                 "offloaded or sharded gradients needs Paddle 3. Register it before train()."
