@@ -246,7 +246,8 @@ RANK_LENGTHS = (8, 8, 8, 8, 8, 160, 8, 8)  # only the second rank gets the long 
 
 def on_ranks(level, folder):
     seen, flags = [], {"auto_dp": True, "auto_dp_sharding_level": level} if level is not None else {}
-    job = {"offload_device_memory": "44MiB", "optimizer_bucket_mb": 32, "adam_epsilon": 1e-4, **flags}
+    budget = "96MiB" if level is None else "44MiB"  # the trainer's own parallelism keeps more on the device
+    job = {"offload_device_memory": budget, "optimizer_bucket_mb": 32, "adam_epsilon": 1e-4, **flags}
     job |= {"evaluation_strategy": "steps", "eval_steps": 1, "per_device_eval_batch_size": 1}
     trainer = make_trainer(folder, partial(built, SHALLOW, "float32", True), [placements(seen)], **job)
     trainer.train_dataset, trainer.eval_dataset = rows(RANK_LENGTHS, batch=1), rows(RANK_LENGTHS[4:6], batch=1)
@@ -268,7 +269,7 @@ def test_all_ranks_choose_alike(tmp_path):
         (first, found), (second, _) = job[name]
         assert first == second
         assert_close(found, weights(trainer.model), 1e-4)
-        if name != "level None":  # the trainer's own parallelism keeps more on the device than this budget
+        if name != "level None":
             assert first[0] == first[2] != first[1]
 
 
