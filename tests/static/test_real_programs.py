@@ -1,5 +1,7 @@
 """Programs as Paddle's own mixed precision, `dist.to_static` and the trainer's `--to_static` make them."""
 
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -101,3 +103,8 @@ def test_the_trainers_to_static(npu, tmp_path, flags):
     common = {"model": Tagger, "to_static": True, "gradient_accumulation_steps": 2}
     on_disk = {"offload_dir": str(tmp_path)} if "offload_ratio" in flags else {}
     assert_close(outcome(train(tmp_path, **common, **flags, **on_disk)), outcome(train(tmp_path, **common)))
+
+
+def test_the_package_can_be_imported_in_static_mode():
+    code = "import paddle; paddle.enable_static(); import trainer_plugins.static; assert not paddle.in_dynamic_mode()"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)

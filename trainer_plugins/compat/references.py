@@ -5,9 +5,7 @@ The two pointers' places are found by watching a tensor as it is made and cleare
 
 import ctypes
 
-import numpy as np
 from paddle import Tensor
-from paddle.base import core
 
 from trainer_plugins.compat import tensors, versions
 
@@ -31,7 +29,7 @@ def _owners(pointer: int) -> int:
 
 
 def _find_memory_pointer() -> int:
-    tensor = core.eager.Tensor(value=np.zeros(1, np.float32), place=core.CPUPlace())
+    tensor = tensors.host_scalar()
     dense = tensor.get_tensor()
     if native(tensor) == native(dense):
         view = tensors.flat(tensor)

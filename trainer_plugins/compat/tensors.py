@@ -7,17 +7,26 @@ import ctypes
 import math
 import zlib
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
 import numpy as np
-from paddle import Tensor
-from paddle.base import core, data_feeder
+from paddle import Tensor, in_dynamic_mode
+from paddle.base import core, data_feeder, dygraph
 
 from trainer_plugins import dtypes
 
 _Dense = getattr(core, "DenseTensor", None) or core.LoDTensor
-_PLACEHOLDER = core.eager.Tensor(value=np.zeros(1, np.float32), place=core.CPUPlace())
+
+
+def host_scalar() -> Tensor:
+    """It may be made as this package is imported. After `enable_static()`, Paddle's constructor would segfault."""
+    with nullcontext() if in_dynamic_mode() else dygraph.guard(core.CPUPlace()):
+        return core.eager.Tensor(value=np.zeros(1, np.float32), place=core.CPUPlace())
+
+
+_PLACEHOLDER = host_scalar()
 NO_SHAPE = [-1]  # that of an absent tensor
 stored_shape = Tensor.shape.__get__
 
