@@ -110,6 +110,15 @@ def test_from_pretrained_on_the_host(pretrained, form, dtype):
     assert_close(arrays(model.state_dict()), arrays(expected.state_dict()), 0)
 
 
+@pytest.mark.parametrize("form", ["flex_checkpoint", "unified_checkpoint"])
+def test_save_pretrained_with_no_trainer(pretrained, form):
+    model = load(pretrained, on_host=True)
+    with in_little_memory():
+        model.save_pretrained("ours", save_checkpoint_format=form)
+    load(pretrained).save_pretrained("stock", save_checkpoint_format=form)
+    assert_close(stock_reading("ours"), stock_reading("stock"), 0)
+
+
 def test_weights_that_are_joined_and_tied_as_they_load(tmp_path):
     folder = save_model(tmp_path / "ernie", "Ernie4_5", tie_word_embeddings=True)
     paddle.set_device("npu")
@@ -201,6 +210,23 @@ def test_a_new_optimizer_on_resume(pretrained):
     train(pretrained, "stock")
     run = partial(train, pretrained, resume="stock/checkpoint-1", ignore_load_lr_and_optim=True, save_strategy="no")
     assert_close(outcome(run("ours", STREAMED)), outcome(run("other")))
+
+
+def test_rules_of_renaming_on_resume(pretrained):
+    """They leave resuming to the stock method, which reads through our loader."""
+    swap = [f"model.layers.{a}.mlp.up_proj.weight -> swapped.{a}" for a in (0, 1)]
+    swap += [f"swapped.{a} -> model.layers.{1 - a}.mlp.up_proj.weight" for a in (0, 1)]
+    train(pretrained, "stock", max_steps=1)
+    runs.start_fleet()
+    found = []
+    for flags in (STREAMED, None):
+        model = load(pretrained, on_host=flags is not None)
+        trainer = runs.make_trainer("paddleformers", "resumed", flags, model=model, max_steps=2, adam_epsilon=1e-4)
+        trainer.args.aoa_config = {"aoa_statements": swap}
+        trainer.args.aoa_config_master_weight = {"aoa_statements": []}  # fp32 has none that the rules could name
+        trainer.train("stock/checkpoint-1")
+        found.append(outcome(trainer))
+    assert_close(*found)
 
 
 def test_a_damaged_or_foreign_checkpoint_is_refused(pretrained):

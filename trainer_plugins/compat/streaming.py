@@ -61,7 +61,7 @@ def writing(trainer: AnyTrainer) -> Iterator[None]:
         patches.wrap(handler, "save_unified_optimizer", _save_unified_optimizer)
     flex_checkpoints.save_weights_where_they_are(trainer, patches)
     flex_checkpoints.write_by_piece(patches)
-    transposes.make_on_host(trainer, patches)
+    transposes.in_unified_checkpoints(patches)
     try:
         yield
     finally:

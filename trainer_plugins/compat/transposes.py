@@ -7,10 +7,10 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from paddle.nn import Layer
 
 from trainer_plugins.compat import absence, interception, tensors
 from trainer_plugins.compat.tensors import Tensor
-from trainer_plugins.compat.trainer_types import AnyTrainer
 from trainer_plugins.patches import Patches
 
 _METHOD = "convert_transpose_selected_weights"
@@ -19,10 +19,14 @@ _WRITERS = [
 ]
 
 
-def make_on_host(trainer: AnyTrainer, patches: Patches) -> None:
-    """Until `patches` are undone, weights that are absent from the device are transposed on the host."""
-    if hasattr(type(trainer.model), _METHOD):
-        patches.wrap(trainer.model, _METHOD, _transposed)
+def in_save_pretrained(layer: Layer, patches: Patches) -> None:
+    """Until `patches` are undone, a model transposes the weights that are absent from the device on the host."""
+    if hasattr(type(layer), _METHOD):
+        patches.wrap(layer, _METHOD, _transposed)
+
+
+def in_unified_checkpoints(patches: Patches) -> None:
+    """The same for the trainer's writers, which do not ask the model."""
     for module in map(sys.modules.get, _WRITERS):
         if mixin := getattr(module, "ConversionMixin", None):
             method = partial(_transposed, getattr(mixin, _METHOD))

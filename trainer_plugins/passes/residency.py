@@ -10,7 +10,17 @@ from typing import TypeVar
 import paddle
 from paddle.nn import Layer
 
-from trainer_plugins.compat import absence, callers, grads, interception, layer_hooks, layers, sharded_weights, tensors
+from trainer_plugins.compat import (
+    absence,
+    callers,
+    grads,
+    interception,
+    layer_hooks,
+    layers,
+    sharded_weights,
+    tensors,
+    transposes,
+)
 from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.interception import Effect, ValueKeeper
 from trainer_plugins.compat.tensors import Tensor
@@ -125,6 +135,7 @@ class Residency(PassListener, ValueKeeper):
                 layer_hooks.watch_attributes(layer, self._hand_out, self.patches)
             layer_hooks.watch_state_dict(layer, self._hand_out_entry, self.patches)
             sharded_weights.watch(layer, self._hand_out, self.patches)
+            transposes.in_save_pretrained(layer, self.patches)
 
     def before_layer(self, layer: Layer, call: Caller) -> None:
         if not self._is_in_layer():
