@@ -43,14 +43,15 @@ class TrainerMixin:
     @overriding
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Resumes straight into host memory. The stock method puts the whole state on the device first."""
-        args = self.args
-        if checkpoint and self._uses_plugins() and not (args.use_hybrid_parallel or args.ignore_load_lr_and_optim):
+        args, load = self.args, super()._load_optimizer_and_scheduler  # type: ignore[misc]
+        is_plain = callers.is_stock_method(load) and not (args.use_hybrid_parallel or args.ignore_load_lr_and_optim)
+        if checkpoint and self._uses_plugins() and is_plain:
             # Each rank reads the files for itself. Where one cannot, the stock broadcast has to do.
             readable = checkpoints.has_whole_optimizer(Path(checkpoint))
             if all(collectives.of_all_ranks(readable)):
                 self._has_checked_weights = True
                 return trainers.load_optimizer_to_host(self, Path(checkpoint))
-        super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
+        load(checkpoint)
 
     @overriding
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:

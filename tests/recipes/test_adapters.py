@@ -21,7 +21,7 @@ from paddlenlp.trainer import Trainer
 from paddlenlp.transformers import Qwen2Config, Qwen2ForCausalLM
 
 import trainer_plugins
-from tests.support import TINY, assert_close, llama, make_trainer, weights
+from tests.support import TINY, assert_close, llama, make_trainer, outcome, train, weights
 
 TARGETS = {"target_modules": [".*q_proj"], "dtype": "float32"}
 JOB = {"max_steps": 2, "learning_rate": 1e-2, "adam_epsilon": 1e-4, "save_strategy": "steps", "save_steps": 1}
@@ -107,3 +107,18 @@ def test_resuming_and_the_best_model(npu, tmp_path, build, unified):
         assert_close(run(tmp_path / name, flags={name: True}, **BEST), best)
         assert_close(run(tmp_path / "resumed", flags={name: True}, resume=tmp_path / "stock/checkpoint-1"), last)
     assert_close(run(tmp_path / "resumed", flags={}, resume=tmp_path / name / "checkpoint-1"), last)
+
+
+def test_a_trainers_own_way_to_resume_is_not_bypassed(tmp_path):
+    """`run` puts our mixin above the script's class."""
+
+    class Forgetful(Trainer):
+        def _load_optimizer_and_scheduler(self, checkpoint):
+            pass
+
+    class Mixed(trainer_plugins.TrainerMixin, Forgetful):
+        pass
+
+    train(tmp_path, save_strategy="steps", save_steps=2, max_steps=2)
+    run = partial(train, tmp_path / "resumed", resume=tmp_path / "checkpoint-2")
+    assert_close(outcome(run(trainer_class=Mixed, offload_optimizer=True)), outcome(run(trainer_class=Forgetful)))
