@@ -197,8 +197,9 @@ def test_the_sft_trainer_from_loading_to_the_final_save(pretrained, monkeypatch)
     script += ["--learning_rate=1e-3", "--adam_epsilon=1e-4", "--amp_master_grad=false"]
     monkeypatch.setattr(sys, "argv", [])
     monkeypatch.setattr(sys, "path", list(sys.path))
-    flags = ["--offload_auto", f"--offload_device_memory={BYTES * 3 // 4}", "--optimizer_bucket_mb=0.03"]
     with in_little_memory(BYTES):
+        room = emu.live_bytes() + BYTES * 3 // 4  # earlier tests' tensors count against it
+        flags = ["--offload_auto", f"--offload_device_memory={room}", "--optimizer_bucket_mb=0.03"]
         assert main(["run", *script, "--output_dir=ours", *flags]) == 0
     sys.argv = [*script, "--output_dir=stock"]
     runpy.run_path(script[0], run_name="__main__")

@@ -124,7 +124,8 @@ def test_each_trainer_from_loading_to_the_final_save(recipe, request, script, mo
     job = {"model_name_or_path": str(source), "max_steps": 2, "gradient_accumulation_steps": 2}
     job |= {"save_strategy": "steps", "save_steps": 2}
     job |= {"predict_with_generate": True} if model == "translator" else {}
-    room = [f"--offload_device_memory={size * 3 // 4}", "--optimizer_bucket_mb=0.25"]
+    emu.reset_peak()  # it frees what it can of earlier tests' tensors, and the rest count against the limit
+    room = [f"--offload_device_memory={emu.live_bytes() + size * 9 // 10}", "--optimizer_bucket_mb=0.25"]
     ours = recipe(script, ["--offload_auto", *room], **job)
     assert 0 < recipe.peak < size
     stock = recipe(script, None, **job)
