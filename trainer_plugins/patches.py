@@ -16,15 +16,18 @@ class _Wrapper:
     """
 
     # In slots, so that other code's `functools.wraps` does not copy them and pass for ours.
-    __slots__ = ("__dict__", "around", "covered")
+    __slots__ = ("__dict__", "around", "covered", "place")
 
     def __init__(self, original: Callable[..., Any], around: Callable[..., Any], covered: object = _ABSENT) -> None:
         self.around: Callable[..., Any] | None = around  # None once it is undone
         self.covered = covered  # the instance's attribute that it has replaced
+        self.place: tuple[object, str] | None = None  # an instance and a name, if `original` is a method of its class
         update_wrapper(self, original)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        original = self.__wrapped__
+        # Other code may patch the class later, and has to be heard as it would be without us.
+        place = self.place
+        original = getattr(type(place[0]), place[1]).__get__(place[0]) if place else self.__wrapped__
         return self.around(original, *args, **kwargs) if self.around else original(*args, **kwargs)
 
     @property
@@ -89,7 +92,10 @@ class Patches:
     def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         """From now on `owner.name(...)` calls `wrapper(original, ...)`. A second call for one method does nothing."""
         if (id(owner), name) not in self._made:
-            self.set(owner, name, _Wrapper(getattr(owner, name), wrapper, vars(owner).get(name, _ABSENT)))
+            method = _Wrapper(getattr(owner, name), wrapper, vars(owner).get(name, _ABSENT))
+            if method.covered is _ABSENT and inspect.isfunction(inspect.getattr_static(type(owner), name, None)):
+                method.place = owner, name
+            self.set(owner, name, method)
 
     def set(self, owner: object, name: str, value: object) -> None:
         patch = self._made.setdefault((id(owner), name), _Patch(owner, name, vars(owner).get(name, _ABSENT)))

@@ -64,7 +64,7 @@ class StepCallback(TrainerCallback):
                 trainer = self._loop.owner
                 run.use_trainer(self._loop, trusts_state=getattr(trainer, "_has_checked_weights", False))
                 reporting.join_the_log(trainer, run)
-                run.until_the_end.wrap(trainer, "training_step", hook_errors.revealing)
+                run.until_the_end.wrap(trainer, "training_step", hook_errors.delivering)
                 Saver(trainer, run)
 
     def _current_run(self, args: Arguments, optimizer: AnyOptimizer) -> Run | None:

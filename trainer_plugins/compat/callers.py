@@ -6,7 +6,6 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 _FRAMEWORKS = ("paddle", "paddlenlp", "paddleformers")
-_RUN_BACKWARD = ("paddle.base.dygraph.tensor_patch_methods", "paddle.autograd.backward_mode")
 
 
 class Caller(NamedTuple):
@@ -76,23 +75,3 @@ def outside(frame: FrameType | None) -> FrameType:
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("trainer_plugins."):
         frame = frame.f_back
     return frame
-
-
-def runs_backward(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "backward" and frame.f_globals.get("__name__") in _RUN_BACKWARD
-
-
-def backward_pass() -> Caller | None:
-    """The call of `backward` that is under way. Reentrant recompute makes further ones inside it."""
-    frame, found = inspect.currentframe(), None
-    while frame is not None:
-        if runs_backward(frame):
-            found = Caller(None, frame)
-        frame = frame.f_back
-    return found
-
-
-def is_creating_graph() -> bool:
-    """In a gradient hook of ours: whether this backward pass is itself to be differentiated."""
-    frame = outside(inspect.currentframe())
-    return "create_graph" in frame.f_code.co_varnames and bool(frame.f_locals["create_graph"])

@@ -8,11 +8,12 @@ from paddle.nn import Layer
 
 from trainer_plugins.compat.optimizers import replaced
 from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.patches import is_foreign
 
 
 def is_plain(layer: Layer) -> bool:
     """Whether it only looks rows up, and gives its table a dense gradient."""
-    is_stock = type(layer).forward is paddle.nn.Embedding.forward and "forward" not in vars(layer)
+    is_stock = type(layer).forward is paddle.nn.Embedding.forward and not is_foreign(layer, "forward")
     return is_stock and "weight" in layer._parameters and not layer._sparse and not getattr(layer, "_max_norm", None)
 
 

@@ -10,7 +10,7 @@ from paddle import _C_ops
 from paddle.base import core
 from paddle.nn import clip
 
-from trainer_plugins.compat.hook_errors import remembering
+from trainer_plugins.compat import backward, hook_errors
 from trainer_plugins.compat.tensors import Tensor, dtype_name
 
 _OWN_HOOKS = "_trainer_plugins_hooks"
@@ -82,7 +82,7 @@ def before_accumulation(params: Sequence[Tensor], method: Callable[[int, Tensor 
     """
     reference = weakref.WeakMethod(method)
 
-    @remembering
+    @hook_errors.noting
     def call(index: int, gradient: Tensor | None) -> None:
         if hook := reference():
             with paddle.no_grad():
@@ -103,6 +103,7 @@ def foreign_hook_count(param: Tensor) -> int:
 
 
 def _register(param: Tensor, hook: Callable[[Tensor | None], None]) -> Any:
+    backward.watch()
     vars(param)[_OWN_HOOKS] = vars(param).get(_OWN_HOOKS, 0) + 1
     return param.register_hook(hook)
 
@@ -114,19 +115,14 @@ def after_accumulation(params: Sequence[Tensor], method: Callable[[int], None], 
     """
     reference = weakref.WeakMethod(method)
 
-    @remembering
     def call(index: int) -> None:
         if hook := reference():
             with paddle.no_grad():
                 hook(index)
 
+    backward.watch()
     for index, param in zip(keys or range(len(params)), params, strict=True):
-        param._register_backward_hook(partial(call, index))
-
-
-def after_backward(hook: Callable[[], None]) -> None:
-    """Calls `hook` once, when the running backward pass ends. Reentrant recompute runs a pass of its own."""
-    core.eager._add_backward_final_hook(hook)
+        param._register_backward_hook(hook_errors.without_result(partial(call, index)))
 
 
 def squared_norm(gradient: Tensor) -> Tensor:

@@ -1,31 +1,107 @@
-"""Errors of hooks that run in the backward pass. Paddle prints such an error, and raises one that says nothing."""
+"""Brings the errors of our hooks to the code that started the pass.
 
+Note [Errors in hooks]
+Paddle's C++ calls our hooks, and does not pass their exceptions on. It drops that of a hook with no result, such as the
+one after a gradient has been added, and the pass goes on with a gradient missing. It turns that of any other hook into
+an `OSError`, and leaves gradients switched off. Python itself drops what a finalizer raises. Ctrl-C can strike in each
+of these, even before the first line of a `try`.
+
+So every pass runs inside `delivering`, and:
+1. A hook's error is noted for its thread. A hook with no result is called through ctypes, which reports even an error
+   at its first instruction to `sys.unraisablehook`, as Python does for a finalizer.
+2. The next hook of ours raises the noted error again, which ends the pass early.
+3. `delivering` restores the gradient mode and raises the noted error, whether the pass has ended early or not.
+"""
+
+import ctypes
+import re
+import sys
+import threading
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
+
+import paddle
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_latest: list[Exception] = []
+_WithoutResult = ctypes.PYFUNCTYPE(None)
+_URGENT = {kind.__name__: kind for kind in (KeyboardInterrupt, SystemExit, MemoryError)}
+_IN_PADDLES_WORDS = re.compile(rf"\(External\) ({'|'.join(_URGENT)}):")
 
 
-def remembering(hook: Callable[P, T]) -> Callable[P, T]:
+class _Thread(threading.local):
+    errors: list[BaseException] | None = None  # a list while `delivering` runs
+
+
+_thread = _Thread()
+
+
+def noting(hook: Callable[P, T]) -> Callable[P, T]:
+    """For a hook whose result Paddle takes: one on a tensor's gradient, or on saved tensors."""
+
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
+            if _thread.errors:
+                raise _thread.errors[0]
             return hook(*args, **kwargs)
-        except Exception as error:
-            _latest[:] = [error]
+        except BaseException as error:
+            if _thread.errors is not None:
+                _thread.errors.append(error)
             raise
 
     return call
 
 
-def revealing(original: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Calls `original`, which runs a backward pass."""
-    _latest.clear()
+def without_result(hook: Callable[[], None]) -> Callable[[], None]:
+    """For a hook whose failure Paddle would not notice."""
+
+    def call() -> None:
+        if not _thread.errors:
+            hook()
+
+    return _WithoutResult(call)
+
+
+def delivering(original: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Calls `original`, in which hooks of ours may run. See Note [Errors in hooks]."""
+    if type(sys.unraisablehook) is not _Catcher:
+        sys.unraisablehook = _Catcher(sys.unraisablehook)
+    outer, had_gradients = _thread.errors, paddle.is_grad_enabled()
+    errors = [] if outer is None else outer
     try:
-        return original(*args, **kwargs)
-    except OSError:
-        if _latest:
-            raise _latest.pop() from None
-        raise
+        _thread.errors = errors
+        result = original(*args, **kwargs)
+        if errors:
+            raise errors[0]
+        return result
+    except BaseException as error:
+        paddle.set_grad_enabled(had_gradients)
+        first = errors[0] if errors else _struck_at_the_start(error)
+        errors.clear()
+        if first is error:
+            raise
+        raise first from first.__cause__
+    finally:
+        _thread.errors = outer
+
+
+def _struck_at_the_start(error: BaseException) -> BaseException:
+    """Of a signal that strikes before `noting` has entered its `try`, only the name in Paddle's message is left."""
+    found = isinstance(error, OSError) and _IN_PADDLES_WORDS.search(str(error))
+    return _URGENT[found[1]]() if found else error
+
+
+class _Catcher:
+    """Stands in `sys.unraisablehook`. What does not concern a pass goes on to the hook that stood there before."""
+
+    def __init__(self, earlier: Callable[[Any], object]) -> None:
+        self._earlier = earlier
+
+    def __call__(self, unraisable: Any) -> None:
+        error, trace = unraisable.exc_value, unraisable.exc_traceback
+        is_of_a_hook = trace is not None and trace.tb_frame.f_globals is globals()
+        if _thread.errors is not None and (is_of_a_hook or isinstance(error, tuple(_URGENT.values()))):
+            _thread.errors.append(error)
+        else:
+            self._earlier(unraisable)

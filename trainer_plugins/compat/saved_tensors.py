@@ -1,50 +1,68 @@
-"""What the backward pass has saved: Paddle's hooks for it, the layout of such a tensor, and `recompute`.
-
-Only one pair of hooks may be active, and non-reentrant `recompute` uses one. Just before it registers its own, and
-before it recomputes, it asks the tracer for the lists of mixed precision. Nothing else tells of those two moments.
-"""
+"""The forms in which our hooks keep a tensor that an operator has saved, and where one lies in its memory."""
 
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import paddle
 from paddle.base import core
 
 from trainer_plugins.compat import callers, references, tensors
-from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.tensors import Tensor
-from trainer_plugins.patches import Patches
-
-Arguments = tuple[object, ...]
-_RECOMPUTE = "paddle.distributed.fleet.recompute.recompute"
-_FRAMES_BELOW_RECOMPUTE = 6
 
 
-def set_hooks(pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> None:
-    core.eager.register_saved_tensors_hooks(pack, unpack)
+class Packed:
+    def read(self) -> Tensor:
+        """The tensor, for the backward pass."""
+        raise NotImplementedError
 
 
-def clear_hooks() -> None:
-    core.eager.reset_saved_tensors_hooks()
+def version_of(tensor: Tensor) -> int:
+    """Each operator that works in place raises it, for the tensor and all its views."""
+    return Tensor._inplace_version(tensor)
 
 
-class PackedWeight:
-    """A weight as a hook packs it. A node lets go of what it has saved once it has run, but never of what is packed."""
+def check_unchanged(shape: list[int], saved_version: int, version: int) -> None:
+    """Paddle makes this check itself only where there are no hooks, and never of what a `PyLayer` has saved."""
+    if version != saved_version and callers.outside(sys._getframe()).f_code.co_name != "saved_tensor":
+        raise RuntimeError(
+            f"A tensor of shape {shape} that the backward pass needs has been modified by an inplace operation: its "
+            f"version is {version}, and was {saved_version} when it was saved. Use the form of that operation with no "
+            "underscore, or clone the tensor first."
+        )
+
+
+class PackedTensor(Packed):
+    """One that stays where it is, without its history: a node that saved its own output would never be freed."""
+
+    def __init__(self, tensor: Tensor, *, is_checked: bool) -> None:
+        self._tensor = tensor if tensor.is_leaf else tensor.detach()
+        if not tensor.is_leaf:
+            self._tensor.stop_gradient = tensor.stop_gradient
+        self._version = version_of(tensor) if is_checked and tensor.is_dense() else None
+
+    def read(self) -> Tensor:
+        if self._version is not None:
+            check_unchanged(self._tensor.shape, self._version, version_of(self._tensor))
+        return self._tensor
+
+
+class PackedWeight(PackedTensor):
+    """A node lets go of what it has saved once it has run, but never of what is packed. So we count the reads."""
 
     _spent: ClassVar[Counter[int]] = Counter()  # those that have been read, by their tensor
 
-    def __init__(self, weight: Tensor) -> None:
-        self._weight, self._is_spent = weight, False
+    def __init__(self, weight: Tensor, *, is_checked: bool) -> None:
+        super().__init__(weight, is_checked=is_checked)
+        self._is_spent = False
 
     def read(self) -> Tensor:
         if not self._is_spent:
             self._is_spent = True
-            self._spent[key := references.native(self._weight)] += 1
+            self._spent[key := references.native(self._tensor)] += 1
             weakref.finalize(self, self._spent.subtract, [key])
-        return self._weight
+        return super().read()
 
     @classmethod
     def waiting_owners(cls, weight: Tensor) -> int:
@@ -59,7 +77,7 @@ def is_shape_only(tensor: Tensor) -> bool:
     return tensors.stored_shape(tensor) != tensors.NO_SHAPE and tensors.count(tensor) > 0
 
 
-class PackedShape:
+class PackedShape(Packed):
     """Paddle wants memory back for such a tensor, although nothing reads it."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -69,55 +87,54 @@ class PackedShape:
         return paddle.empty([self._length], self._dtype)
 
 
-def watch_recompute(
-    begins: Callable[[Caller, Arguments], None], repeats: Callable[[Arguments], None], patches: Patches
-) -> None:
-    """Both get the tuple in which non-reentrant `recompute` keeps its function's arguments."""
-
-    def lists(original: Callable[[], object]) -> object:
-        frame: Any = callers.outside(sys._getframe())
-        if frame.f_code.co_name == "_recompute_without_reentrant":
-            begins(Caller(None, frame), frame.f_locals["args"])
-        for _ in range(_FRAMES_BELOW_RECOMPUTE):
-            if frame and frame.f_code.co_name == "unpack" and frame.f_globals["__name__"] == _RECOMPUTE:
-                repeats(frame.f_locals["args"])
-            frame = frame and frame.f_back
-        return original()
-
-    patches.wrap(paddle.base.framework._dygraph_tracer(), "_get_amp_op_list", lists)
-
-
 class Form(NamedTuple):
-    """Where a tensor lies in its allocation, in elements. Paddle applies this to whatever memory it gets back."""
+    """Where a tensor lies in its allocation, in elements. Paddle applies this to whatever memory it gets back.
 
-    start: int
-    stop: int
+    For `x[:, ::-1]` of a contiguous [4, 6], the strides are [6, -1], `first` is 5, `start` 0 and `stop` 24.
+    """
+
+    first: int  # the element at index 0
+    start: int  # the lowest element
+    stop: int  # past the highest
     shape: list[int]
     strides: list[int] | None  # if it is not contiguous
 
 
 def form_of(tensor: Tensor) -> Form:
-    start, shape = tensor.offset // tensor.element_size(), list(tensor.shape)
+    first, shape = tensor.offset // tensor.element_size(), list(tensor.shape)
     if tensor.is_contiguous():
-        return Form(start, start + tensors.count(tensor), shape, None)
+        return Form(first, first, first + tensors.count(tensor), shape, None)
     strides = list(tensor.strides)
-    return Form(start, start + 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True)), shape, strides)
+    reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+    below, above = sum(reach for reach in reaches if reach < 0), sum(reach for reach in reaches if reach > 0)
+    return Form(first, first + below, first + above + 1, shape, strides)
 
 
-def run_from(tensor: Tensor, length: int) -> Tensor:
-    """Consecutive elements of its allocation from its own first on, whatever its strides."""
+def run_of(views: list[Tensor], start: int, stop: int) -> Tensor:
+    """Consecutive elements of the allocation that these tensors share, whatever their strides."""
+    origin = min(views, key=Tensor.data_ptr)
+    if origin.offset != start * origin.element_size():  # the lowest element is the last of a reversed view
+        origin = _strided(origin, [1], [1], start)
     result = tensors.alias(tensors._PLACEHOLDER)
-    result.get_tensor()._set_dims([length])
-    tensor._unsafe_share_buffer_to(result)
+    result.get_tensor()._set_dims([stop - start])
+    origin._unsafe_share_buffer_to(result)
     return result
 
 
 def in_form(allocation: Tensor, form: Form) -> Tensor:
     if form.strides is None:
         return tensors.view(allocation, form.start, form.stop - form.start, form.shape)
-    return tensors.alias(
-        paddle.as_strided(allocation, form.shape, form.strides, form.start * allocation.element_size())
-    )
+    return _strided(allocation, form.shape, form.strides, form.first)
+
+
+def _strided(tensor: Tensor, shape: list[int], strides: list[int], first: int) -> Tensor:
+    """Mixed precision would make the view of a converted copy."""
+    level = core._get_amp_attrs()._amp_level
+    try:
+        core._get_amp_attrs()._amp_level = core.AmpLevel.O0
+        return tensors.alias(paddle.as_strided(tensor, shape, strides, first * tensor.element_size()))
+    finally:
+        core._get_amp_attrs()._amp_level = level
 
 
 def empty(tensor: Tensor) -> None:

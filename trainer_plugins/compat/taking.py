@@ -9,7 +9,7 @@ from functools import partial
 
 import paddle
 
-from trainer_plugins.compat import grads, meshes, tensors, versions
+from trainer_plugins.compat import grads, hook_errors, meshes, tensors, versions
 from trainer_plugins.compat.tensors import Tensor
 
 
@@ -67,6 +67,7 @@ class Taker:
 def _swap_hooks(params: Sequence[Tensor], swapped: dict[int, tuple[Tensor, Tensor]]) -> list[Callable[[], object]]:
     """Returns the functions that remove them."""
 
+    @hook_errors.noting
     def swap(index: int, gradient: Tensor | None) -> Tensor | None:
         if gradient is None or not tensors.has_memory(gradient) or grads.of(params[index]) is not None:
             return None

@@ -194,6 +194,13 @@ def are_one(first: Tensor, second: Tensor) -> bool:
     return first._is_shared_underline_tensor_with(second)
 
 
+def are_alike(first: Tensor, second: Tensor) -> bool:
+    """Whether the two are the same elements of the same memory."""
+    if not (has_memory(first) and has_memory(second) and first.is_dense() and second.is_dense()):
+        return False
+    return len({(Tensor.data_ptr(one), one.dtype, *one.shape, *one.strides) for one in (first, second)}) == 1
+
+
 def stamp(tensor: Tensor) -> tuple[int, int]:
     """It changes when an operator works on the tensor in place, or gives it other memory."""
     return Tensor._inplace_version(tensor), Tensor.data_ptr(tensor)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trainer_plugins.compat import devices, grads
+from trainer_plugins.compat import backward, devices, grads
 from trainer_plugins.parallel.averaging import Averager
 from trainer_plugins.parallel.data_parallel import Parallel
 from trainer_plugins.parallel.schedule import Request, Schedule
@@ -62,7 +62,7 @@ class EarlyAveraging:
             self._own_votes.add(block.number)
             self._schedule.ask(self._vote_job(block.number))
             if not self._parallel.wrapped:  # a plain loop's scaler may read the gradients without our knowing
-                grads.after_backward(self._averager.finish)
+                backward.at_end(self._averager.finish)
 
     def _count_votes(self, request: Request, block: int) -> None:
         self._votes[block] = self._votes.get(block, 0) + request.askers

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from trainer_plugins.compat import devices, grads, tensors
+from trainer_plugins.compat import backward, devices, grads, tensors
 from trainer_plugins.compat.collectives import Task
 from trainer_plugins.compat.fleet import Syncing
 from trainer_plugins.compat.tensors import Tensor
@@ -99,7 +99,7 @@ class ShardedGradients(TakenGradients):
         super()._arrive(index)
         if not self._in_pass:
             self._in_pass = True
-            grads.after_backward(self._end_pass)
+            backward.at_end(self._end_pass)
 
     def _end_pass(self) -> None:
         if self._in_pass:

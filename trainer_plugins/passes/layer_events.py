@@ -8,9 +8,9 @@ from typing import Protocol
 
 from paddle.nn import Layer
 
-from trainer_plugins.compat import grads, layer_hooks, layers
+from trainer_plugins.compat import backward, layer_hooks, layers
 from trainer_plugins.compat.callers import Caller
-from trainer_plugins.compat.hook_errors import remembering
+from trainer_plugins.compat.hook_errors import noting
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.patches import Patches
 
@@ -35,16 +35,18 @@ class PassListener(Protocol):
 
 
 def listen(layer: Layer, listener: PassListener, patches: Patches) -> None:
+    backward.watch()
+
     def before(layer: Layer, inputs: object) -> None:
         listener.before_layer(layer, Caller(layer, sys._getframe(1)))
 
     def after(layer: Layer, inputs: object, outputs: object) -> None:
         is_record = not isinstance(outputs, Tensor | dict) and dataclasses.is_dataclass(outputs)
         results = list(layers.tensors_in(vars(outputs) if is_record else outputs))
-        if backward := listener.after_layer(layer, results):
+        if heard := listener.after_layer(layer, results):
             # An auxiliary loss that the layer keeps leads back to its weights as an output does.
             further = [*layers.kept_by(layer), *_in_objects(outputs)]
-            _Call(backward, list(layers.tensors_in(inputs)), [*results, *further])
+            _Call(heard, list(layers.tensors_in(inputs)), [*results, *further])
 
     layer_hooks.before_forward(layer, before, patches)
     layer_hooks.after_forward(layer, after, patches)
@@ -66,18 +68,19 @@ class _Call:
         for tensor in sources:
             tensor.register_hook(self._on_input)
 
-    @remembering
+    @noting
     def _on_output(self, number: int, _: Tensor) -> None:
         if not self._begun or number in self._begun or self._is_pass_over:
             self._begun, self._ended, self._is_pass_over = set(), 0, False
             if self._has_several:  # the next pass may come by another output
-                grads.after_backward(self._end_pass)
+                backward.at_end(self._end_pass)
             self._listener.begin()
         self._begun.add(number)
 
     def _end_pass(self) -> None:
         self._is_pass_over = True
 
+    @noting
     def _on_input(self, _: Tensor) -> None:
         self._ended += 1
         if self._begun and self._ended == self._sources:

@@ -8,7 +8,7 @@ import paddle
 from paddle.autograd import PyLayer, PyLayerContext
 from paddle.nn import Layer
 
-from trainer_plugins.compat import callers, embeddings, grads, interception, layer_hooks, py_layers, tensors
+from trainer_plugins.compat import backward, embeddings, grads, interception, layer_hooks, py_layers, tensors
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.passes.residency import Residency
 from trainer_plugins.weights.hosted import Hosted
@@ -62,7 +62,7 @@ class _Rows(PyLayer):
     def backward(context: PyLayerContext, gradient: Tensor) -> Tensor | None:
         hosted, table = context.hosted, context.hosted.params[0]
         # The user's hooks, and `paddle.grad`, get the whole gradient.
-        if hosted.row_sink and callers.backward_pass() and not grads.has_foreign_hooks(table):
+        if hosted.row_sink and backward.current() and not grads.has_foreign_hooks(table):
             interception.before_accumulation(table)
             hosted.row_sink(context.numbers, gradient)
             return None

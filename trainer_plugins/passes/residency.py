@@ -10,17 +10,7 @@ from typing import TypeVar
 import paddle
 from paddle.nn import Layer
 
-from trainer_plugins.compat import (
-    absence,
-    callers,
-    grads,
-    interception,
-    layer_hooks,
-    layers,
-    sharded_weights,
-    tensors,
-    transposes,
-)
+from trainer_plugins.compat import absence, backward, grads, interception, layer_hooks, layers, tensors
 from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.interception import Effect, ValueKeeper
 from trainer_plugins.compat.tensors import Tensor
@@ -134,8 +124,6 @@ class Residency(PassListener, ValueKeeper):
             if not layers.is_compiled(layer):
                 layer_hooks.watch_attributes(layer, self._hand_out, self.patches)
             layer_hooks.watch_state_dict(layer, self._hand_out_entry, self.patches)
-            sharded_weights.watch(layer, self._hand_out, self.patches)
-            transposes.in_save_pretrained(layer, self.patches)
 
     def before_layer(self, layer: Layer, call: Caller) -> None:
         if not self._is_in_layer():
@@ -166,7 +154,7 @@ class Residency(PassListener, ValueKeeper):
         needed = [fetched for fetched in needed if fetched in self.everything]
         self._is_backward = self._has_begun_backward = True
         self._until_gradient.update(needed)
-        if callers.is_creating_graph():  # the new nodes save the weights, and no layer announces their turn
+        if backward.is_creating_graph():  # the new nodes save the weights, and no layer announces their turn
             self._until_step.update(needed)
         self._drop_unused(list(self._lingering))
         self.fetcher.for_pass(needed, backward=True)
@@ -283,7 +271,7 @@ class Residency(PassListener, ValueKeeper):
 
     def _begin_call(self) -> None:
         """With no layer running, one is called: for a forward pass, or to be recomputed in a backward pass."""
-        self._is_backward = callers.backward_pass() is not None
+        self._is_backward = backward.current() is not None
         if self.roots and not self._is_backward and layers.structure(self._own) != self._structure:
             self.include()
         if self._has_begun_backward:

@@ -6,13 +6,20 @@ from functools import partial
 import paddle
 
 from trainer_plugins.compat import devices, references, saved_tensors, tensors
-from trainer_plugins.compat.saved_tensors import Form
+from trainer_plugins.compat.saved_tensors import Form, Packed
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.memory.arena import Arena
 from trainer_plugins.memory.in_flight import InFlight
 from trainer_plugins.memory.link import Link, Transfer
 
+_SMALLEST_BYTES = 4096
 _OUT_OF_ORDER = 32  # how many saves later than its place the backward pass may still come for one
+
+
+def is_worth_sending(value: object) -> bool:
+    if not isinstance(value, Tensor) or value.persistable or not value.is_dense() or not tensors.has_memory(value):
+        return False
+    return tensors.size(value) >= _SMALLEST_BYTES and not tensors.on_host(value)
 
 
 class _Allocation:
@@ -21,15 +28,36 @@ class _Allocation:
     def __init__(self, dtype: object, position: int) -> None:
         self.dtype, self.position = dtype, position  # of its first save
         self.views: list[Tensor] = []  # until it has left the device
+        # Only the saved tensors themselves count changes in place. Once nothing else refers to them, none can follow.
+        self.watched: dict[int, Tensor] = {}  # by their address
+        self.versions: dict[int, int] = {}  # theirs, when they left
         self.start = self.stop = self.unread = self.size = 0
         self.on_host: tuple[Tensor, object] | None = None
         self.returned: tuple[Tensor, Transfer] | None = None
 
+    def is_unused(self) -> bool:
+        """Whether nothing but saved tensors refers to it."""
+        owners = references.owners_of_memory(self.views[0]) - len(self.views)
+        if owners > len(self.watched):
+            return False
+        holding = [tensor for tensor in self.watched.values() if tensors.has_memory(tensor)]
+        return owners == len(holding) and all(references.owners_of_tensor(tensor) == 1 for tensor in holding)
 
-class Saved:
-    def __init__(self, stash: "Stash", allocation: _Allocation, form: Form, position: int, stop_gradient: bool) -> None:
-        self.stash, self.allocation, self.form, self.position = stash, allocation, form, position
-        self.view, self.stop_gradient = len(allocation.views) - 1, stop_gradient
+    def version(self, address: int) -> int:
+        return saved_tensors.version_of(self.watched[address]) if address in self.watched else self.versions[address]
+
+
+class Saved(Packed):
+    def __init__(self, stash: "Stash", allocation: _Allocation, tensor: Tensor, form: Form, position: int) -> None:
+        self._stash, self.allocation, self.form, self.position = stash, allocation, form, position
+        self.view, self.stop_gradient = len(allocation.views) - 1, tensor.stop_gradient
+        self.checked: tuple[int, int] | None = None  # the tensor's address and version
+
+    def read(self) -> Tensor:
+        if self.checked:
+            address, version = self.checked
+            saved_tensors.check_unchanged(self.form.shape, version, self.allocation.version(address))
+        return self._stash.read(self)
 
 
 class Stash:
@@ -46,9 +74,9 @@ class Stash:
         self._returned: dict[_Allocation, None] = {}
         self._largest = self.sent_bytes = 0
 
-    def save(self, tensor: Tensor) -> Saved:
+    def save(self, tensor: Tensor, *, is_checked: bool = False) -> Saved:
         form = saved_tensors.form_of(tensor)
-        key = tensor.data_ptr() - form.start * tensor.element_size(), tensor.dtype
+        key = _key_of(tensor)
         if (allocation := self._staying.get(key)) is None:
             allocation = self._staying[key] = _Allocation(tensor.dtype, len(self._order))
             allocation.start = form.start
@@ -56,11 +84,20 @@ class Stash:
         allocation.start, allocation.stop = min(allocation.start, form.start), max(allocation.stop, form.stop)
         allocation.unread += 1
         self._order.append(weakref.ref(allocation))
-        return Saved(self, allocation, form, len(self._order) - 1, tensor.stop_gradient)
+        saved = Saved(self, allocation, tensor, form, len(self._order) - 1)
+        if is_checked:
+            saved.checked = references.native(tensor), saved_tensors.version_of(tensor)
+            allocation.watched[saved.checked[0]] = tensor.detach()
+        return saved
+
+    def watches(self, tensor: Tensor) -> bool:
+        """Whether it is one of the owners of this very tensor."""
+        allocation = self._staying.get(_key_of(tensor)) if tensors.has_memory(tensor) else None
+        return allocation is not None and references.native(tensor) in allocation.watched
 
     def send_unused(self) -> None:
         for key, allocation in list(self._staying.items()):
-            if references.owners_of_memory(allocation.views[0]) == len(allocation.views):
+            if allocation.is_unused():
                 del self._staying[key]
                 with devices.stage("send activations"):
                     self._send(allocation)
@@ -92,9 +129,9 @@ class Stash:
         self._drop(list(self._returned))
 
     def _send(self, allocation: _Allocation) -> None:
-        first = min(allocation.views, key=Tensor.data_ptr)
-        source = saved_tensors.run_from(first, allocation.stop - allocation.start)
-        allocation.size, allocation.views = tensors.size(source), []
+        source = saved_tensors.run_of(allocation.views, allocation.start, allocation.stop)
+        allocation.versions = {address: allocation.version(address) for address in allocation.watched}
+        allocation.size, allocation.views, allocation.watched = tensors.size(source), [], {}
         allocation.on_host = self._arena.take(allocation.size)
         transfer = self._link.download([(allocation.on_host[0], source)], self._link.mark())
         self._largest, self.sent_bytes = max(self._largest, allocation.size), self.sent_bytes + allocation.size
@@ -120,6 +157,10 @@ class Stash:
             allocation.returned[1].precede_compute()
             allocation.returned = None
             del self._returned[allocation]
+
+
+def _key_of(tensor: Tensor) -> tuple[int, object]:
+    return tensor.data_ptr() - tensor.offset, tensor.dtype
 
 
 def _let_go(transfer: Transfer, on_host: object) -> None:

@@ -6,8 +6,7 @@ from enum import IntEnum, auto
 import numpy as np
 import paddle
 
-from trainer_plugins.compat import callers, clips, grads, interception, optimizers, scalers
-from trainer_plugins.compat.callers import Caller
+from trainer_plugins.compat import backward, clips, grads, interception, optimizers, scalers
 from trainer_plugins.compat.fleet import Syncing
 from trainer_plugins.compat.interception import GradientKeeper
 from trainer_plugins.compat.tensors import Tensor
@@ -52,7 +51,7 @@ class GradientAccess(GradientKeeper):
         self._settle_job, self._change_job = exchange.job(self._settle), exchange.job(self._change)
         self._settled_as: bool | None = None  # whether they were local then
         self._is_pending = False  # whether a backward pass has run since the last step
-        self._pass: Caller | None = None
+        self._pass: backward.Pass | None = None
         self._divided: set[int] = set()
         self._to_clear: dict[int, bool] = {}
         self._hooks = grads.before_accumulation(self._params, self._arrive)
@@ -65,7 +64,7 @@ class GradientAccess(GradientKeeper):
     def show(self, param: Tensor, framework_caller: object | None) -> None:
         if framework_caller is not None and self._is_part_of_the_step(framework_caller):
             return
-        if callers.backward_pass():  # an operator adds to the gradient by itself, as the fused linear one does
+        if backward.current():  # an operator adds to the gradient by itself, as the fused linear one does
             return self.before_accumulation(param)
         lane, index = self._places[id(param)]
         if self._syncing.is_local and lane.traits.level >= 2 and clips.is_in_place_norm_clip(framework_caller):
@@ -85,8 +84,8 @@ class GradientAccess(GradientKeeper):
             self._clear_noted()
 
     def before_accumulation(self, param: Tensor) -> None:
-        if self._pass is None or not self._pass.is_running():
-            self._pass = callers.backward_pass()
+        if self._pass is None or not self._pass.is_running:
+            self._pass = backward.current()
             with paddle.no_grad():
                 self._before(_Change.ADD)
             self._syncing.begin_backward()

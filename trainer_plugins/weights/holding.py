@@ -6,7 +6,7 @@ from traceback import walk_tb
 
 from paddle.nn import Layer
 
-from trainer_plugins.compat import absence, callers, interception, layers
+from trainer_plugins.compat import absence, hook_errors, interception, layers
 from trainer_plugins.compat.tensors import Tensor
 
 
@@ -24,15 +24,16 @@ def whole(layer_or_parameters: Layer | Tensor | Iterable[Layer | Tensor]) -> Abs
 def explain(error: BaseException) -> RuntimeError | None:
     """A better error, if this one comes of an operator that was given a parameter with no memory."""
     frames = [frame for frame, _ in walk_tb(error.__traceback__)]
-    if not frames or frames[-1].f_globals["__name__"].startswith("trainer_plugins.") or not _is_of_an_operator(error):
+    if not frames or not _is_of_an_operator(error):
         return None
-    if callers.runs_backward(frames[-1]) and absence.is_cause_of(error):
+    module = frames[-1].f_globals["__name__"]
+    if module == hook_errors.__name__ and absence.is_cause_of(error):
         return RuntimeError(
             "The backward pass came to a weight that has no memory. That happens when a layer passes a result on "
             "unseen, as through a global list. Return the result, keep it as an attribute of that layer, or run both "
             "passes inside `with trainer_plugins.whole(layer):`."
         )
-    for frame in frames[:-4:-1]:
+    for frame in () if module.startswith("trainer_plugins.") else frames[:-4:-1]:
         for tensor in layers.tensors_in(list(frame.f_locals.values())):
             if interception.keeper_of(tensor) and absence.is_absent(tensor):
                 return RuntimeError(
