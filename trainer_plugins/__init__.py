@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 from trainer_plugins.compat import versions as _versions
 
 if TYPE_CHECKING:
+    from trainer_plugins.access.whole import whole
     from trainer_plugins.arguments import ArgumentsMixin
     from trainer_plugins.callbacks.auto_dp import AutoDPCallback
     from trainer_plugins.callbacks.flatten import NpuFlattenCallback
     from trainer_plugins.callbacks.offload import OffloadCallback
     from trainer_plugins.nlp import Trainer, TrainingArguments
-    from trainer_plugins.passes.hosting import on_host
+    from trainer_plugins.streaming.building import on_host
     from trainer_plugins.trainer import TrainerMixin
     from trainer_plugins.training.plain_loop import offload, sharded_data_parallel
     from trainer_plugins.training.run import in_auto_dp_mode
-    from trainer_plugins.weights.holding import whole
 
 __all__ = [
     "ArgumentsMixin",
@@ -41,10 +41,10 @@ _MODULES = {
     "NpuFlattenCallback": "callbacks.flatten",
     "OffloadCallback": "callbacks.offload",
     "TrainerMixin": "trainer",
-    "on_host": "passes.hosting",
-    "whole": "weights.holding",
+    "on_host": "streaming.building",
+    "whole": "access.whole",
 }
-_WITHOUT_TRAINER = ("passes.", "training.", "weights.")
+_WITHOUT_TRAINER = ("access.", "streaming.", "training.")
 _TRAINER_MODULES = {"paddlenlp": "nlp", "paddleformers": "formers"}
 
 

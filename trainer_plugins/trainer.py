@@ -7,6 +7,7 @@ from typing import Any
 from paddle.nn import Layer
 
 from trainer_plugins import intact
+from trainer_plugins.access import whole
 from trainer_plugins.callbacks.auto_dp import AutoDPCallback
 from trainer_plugins.callbacks.base import StepCallback, wrapping
 from trainer_plugins.compat import (
@@ -25,7 +26,6 @@ from trainer_plugins.compat.trainer_types import Arguments
 from trainer_plugins.patches import overriding
 from trainer_plugins.training import lack_of_room
 from trainer_plugins.training.run import run_of
-from trainer_plugins.weights import holding
 
 
 class TrainerMixin:
@@ -69,7 +69,7 @@ class TrainerMixin:
                 return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
         except BaseException as error:
             run = self.optimizer and run_of(self.optimizer)
-            better = (run and holding.explain(error)) or lack_of_room.explain(error, self, run or None)
+            better = (run and whole.explain(error)) or lack_of_room.explain(error, self, run or None)
             if run and not run.parallel:  # that would wait for ranks which may be gone
                 run.finish()
             if better:

@@ -27,10 +27,11 @@ from tests.support import (
 )
 from trainer_plugins import host, on_host
 from trainer_plugins.compat import devices
-from trainer_plugins.passes.stash import Saved
+from trainer_plugins.runtime.stash import Saved
 
 pytestmark = pytest.mark.usefixtures("npu")
 MIB = 2**20
+SMALL_ROOM, LAYER_MIB = 16 * MIB, 1.51  # in that room, a decoder layer is too large to be one group
 JOB = {"bf16": True, "fp16_opt_level": "O2", "optimizer_bucket_mb": 0.25, "max_steps": 2, "offload_parameters": True}
 
 
@@ -61,22 +62,31 @@ def peak(folder, size, tokens=(1, 4), config=(), with_build=True, **flags):
 
 
 def test_weights_do_not_set_the_peak(tmp_path):
-    small, deep = peak(tmp_path, SMALL), peak(tmp_path, DEEP)
+    with emu.capped(SMALL_ROOM):
+        small, deep = peak(tmp_path, SMALL), peak(tmp_path, DEEP)
     assert deep <= 6
     assert deep - small <= 1.2
+
+
+def test_with_room_the_peak_rises_by_less_than_three_layers(tmp_path):
+    with emu.capped(SMALL_ROOM):
+        split = peak(tmp_path, SMALL)
+    assert split < peak(tmp_path, SMALL) < split + 3 * LAYER_MIB
 
 
 @pytest.mark.parametrize("kind", ["none", "recompute", "reentrant"])
 def test_nor_do_activations(tmp_path, kind):
     flags = {"recompute": kind != "none", "config": {"recompute_use_reentrant": kind == "reentrant"}}
     sizes = (SMALL, DEEP) if kind == "none" else (SMALL | {"num_hidden_layers": 3}, SMALL)
-    small, deep = (peak(tmp_path, size, (2, 128), offload_activations=True, **flags) for size in sizes)
+    with emu.capped(SMALL_ROOM):
+        small, deep = (peak(tmp_path, size, (2, 128), offload_activations=True, **flags) for size in sizes)
     assert deep <= 18
     assert deep <= 1.1 * small if kind == "none" else deep - small < 0.25  # five layers' inputs are 0.6 MiB
 
 
 def test_a_frozen_base_leaves_during_the_backward_pass(tmp_path):
-    assert peak(tmp_path, SMALL, (1, 16), {"lora": True}, offload_activations=True) <= 6
+    with emu.capped(SMALL_ROOM):
+        assert peak(tmp_path, SMALL, (1, 16), {"lora": True}, offload_activations=True) <= 6
 
 
 def test_a_tied_table_is_not_there_three_times(tmp_path):

@@ -16,7 +16,7 @@ from tests.streaming.test_streamed_memory import built
 from tests.streaming.test_streamed_training import STREAMED, hosted
 from tests.support import SMALL, Calls, assert_close, llama, make_trainer, outcome, partly_frozen, train, weights
 from trainer_plugins.compat import devices
-from trainer_plugins.passes import hosting
+from trainer_plugins.streaming import placing
 
 CASES = {
     "recompute": (partly_frozen, {"recompute": True, "save_strategy": "steps", "save_steps": 2}, {}),
@@ -68,7 +68,7 @@ def ends_without_room(folder):
     finally:
         capped.__exit__(None, None, None)
     assert_close(weights(trainer.model), expected, 0)
-    return sum(one.size for one in hosting.all_hosted(trainer.model))
+    return sum(one.size for one in placing.host_copies(trainer.model))
 
 
 def scenarios(ranks, device):

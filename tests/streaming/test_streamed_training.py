@@ -29,7 +29,7 @@ from tests.support import (
 from trainer_plugins import OffloadCallback, on_host
 from trainer_plugins.compat import absence
 from trainer_plugins.memory.link import Link
-from trainer_plugins.passes import hosting
+from trainer_plugins.streaming import placing
 
 STREAMED = {"offload_parameters": True, "offload_activations": True}
 BF16 = {"bf16": True, "fp16_opt_level": "O2"}
@@ -227,7 +227,7 @@ def test_saving_resuming_and_what_comes_after(tmp_path, unified):
         trainer.save_model(str(tmp_path / "final"))
         saved = transformers.AutoModelForCausalLM.from_pretrained(str(tmp_path / "final"))
         assert_close(weights(saved), weights(copy.deepcopy(trainer.model)), 0)
-        assert bool(hosting.all_hosted(trainer.model)) == bool(own)
+        assert bool(placing.host_copies(trainer.model)) == bool(own)
         return outcome(trainer) | {"loss": np.array(trainer.evaluate()["eval_loss"])}
 
     expected = after("stock", llama)
@@ -282,8 +282,8 @@ def test_a_layer_hands_out_all_of_its_table(tmp_path, kind, how):
 def test_a_gradient_by_paddle_grad():
     def gradient(build):
         model = build()
-        if hosting.residency_of(model):
-            hosting.to_host(model, (), Link(1024))  # beside this bucket the table is large
+        if placing.residency_of(model):
+            placing.to_host(model, (), Link(1024))  # beside this bucket the table is large
         ids = paddle.to_tensor([[3, 4, 3]])
         return array(paddle.grad(model(ids, labels=ids)[0], model.parameters()[:1])[0])
 

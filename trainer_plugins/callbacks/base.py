@@ -15,8 +15,8 @@ from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.compat.scalers import Scaler
 from trainer_plugins.compat.trainer_types import AnyTrainer, Arguments, Control, State
 from trainer_plugins.compat.trainers import TrainerCallback
-from trainer_plugins.passes import hosting
 from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB, Placement
+from trainer_plugins.streaming import placing
 from trainer_plugins.training import reporting
 from trainer_plugins.training.run import Run, configure, run_of, undoing_on_error
 from trainer_plugins.training.saving import Saver
@@ -128,8 +128,8 @@ def wrapping(trainer: AnyTrainer) -> Iterator[None]:
     found = [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, StepCallback)]
     has_own_ranks = any(callback.flag == "auto_dp" for callback in found)
     if not has_own_ranks and not any(callback.streams(trainer.args) for callback in found):
-        hosting.to_device(trainer.model)
-    with fleet.without_reducer(trainers.stock_class(trainer)) if hosting.residency_of(trainer.model) else nullcontext():
+        placing.to_device(trainer.model)
+    with fleet.without_reducer(trainers.stock_class(trainer)) if placing.residency_of(trainer.model) else nullcontext():
         yield
 
 

@@ -13,8 +13,8 @@ from trainer_plugins.compat import collectives, devices, layer_hooks, trainers
 from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.optimizers import AnyOptimizer
 from trainer_plugins.compat.trainer_types import Arguments, Control, State
-from trainer_plugins.passes import hosting
 from trainer_plugins.planning.placement import Offload, Placement, expanded
+from trainer_plugins.streaming import placing
 from trainer_plugins.training.auto_fit import AutoFit
 from trainer_plugins.training.run import Run, run_of
 
@@ -66,7 +66,8 @@ class OffloadCallback(StepCallback):
 
     def _place(self, placement: Placement, args: Arguments) -> Placement:
         refuse_rivals(args)
-        return replace(placement, offload=self._trying or self._asked_for(args))
+        room = self._wanted_budget(args) if self._is_auto(args) else None
+        return replace(placement, offload=self._trying or self._asked_for(args), room=room)
 
     def _asked_for(self, args: Arguments) -> Offload:
         offload = replace(from_flags(args), **self._given)
@@ -110,7 +111,7 @@ class OffloadCallback(StepCallback):
             layer_hooks.before_forward(loop.owner.model, partial(_let_go_if_abandoned, run), run.until_the_end)
         if run and loop and run.placement.offloads_parameters and run.link.remote:
             for other in trainers.other_models(loop.owner):
-                hosting.stream(other, run.link)
+                placing.stream(other, run.link, run.placement.group_bytes)
         return run
 
     def on_step_begin(

@@ -8,8 +8,8 @@ from trainer_plugins.compat.trainer_types import Arguments, Control, State
 from trainer_plugins.compat.trainers import TrainerCallback
 from trainer_plugins.log import logger
 from trainer_plugins.memory.link import Link
-from trainer_plugins.passes.activations import offload_activations
 from trainer_plugins.patches import Patches
+from trainer_plugins.runtime.activations import offload_activations
 from trainer_plugins.training.run import run_of
 
 

@@ -5,7 +5,10 @@ end. So an absent tensor has an empty allocation and an impossible shape, and it
 """
 
 import math
+from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import repeat
+from operator import attrgetter
 
 import numpy as np
 import paddle
@@ -21,19 +24,43 @@ _own_place = Tensor.place.__get__
 
 
 @cache
-def _nothing(dtype: str) -> Tensor:
-    return tensors.from_array(np.empty(0, dtypes.stored(dtype)))
+def _nothing(dtype: object) -> Tensor:
+    return tensors.from_array(np.empty(0, dtypes.stored(tensors.dtype_name(dtype))))
+
+
+def _nothing_for(values: Sequence[Tensor]) -> Iterator[Tensor]:
+    return map(_nothing, map(attrgetter("dtype"), values))
 
 
 def make_absent(tensor: Tensor) -> None:
     """The tensor has to have a `ValueKeeper`."""
-    dense = Tensor.get_tensor(tensor)
-    vars(tensor)[_SHAPE] = tensor.shape
+    note_shape(tensor)
     if Tensor.is_dist(tensor):
-        dense._clear()
+        Tensor.get_tensor(tensor)._clear()
     else:
-        dense._share_data_with(Tensor.get_tensor(_nothing(tensors.dtype_name(tensor.dtype))))
-        dense._set_dims(NO_SHAPE)
+        make_absent_again([tensor])
+
+
+def make_absent_again(values: Sequence[Tensor]) -> None:
+    """The same for many whose shapes are noted, with no Python for each. Nor can Ctrl-C leave one half done."""
+    if any(map(Tensor.is_dist, values)):
+        for tensor in values:
+            make_absent(tensor)
+        return
+    dense, nothing = list(map(Tensor.get_tensor, values)), list(map(Tensor.get_tensor, _nothing_for(values)))
+    kind = type(dense[0])
+    list(zip(map(kind._share_data_with, dense, nothing), map(kind._set_dims, dense, repeat(NO_SHAPE)), strict=True))
+
+
+def note_shape(tensor: Tensor) -> None:
+    vars(tensor)[_SHAPE] = tensor.shape
+
+
+def are_absent(values: Sequence[Tensor]) -> bool:
+    """True is certain. After False, ask `is_absent` of each."""
+    return not any(map(Tensor.is_dist, values)) and all(
+        map(Tensor._is_shared_buffer_with, values, _nothing_for(values))
+    )
 
 
 def is_absent(tensor: Tensor) -> bool:
@@ -42,7 +69,7 @@ def is_absent(tensor: Tensor) -> bool:
         return not Tensor._is_initialized(tensor)
     if stored_shape(tensor) != NO_SHAPE:
         return False
-    if Tensor._is_shared_buffer_with(tensor, _nothing(tensors.dtype_name(tensor.dtype))):
+    if Tensor._is_shared_buffer_with(tensor, _nothing(tensor.dtype)):
         return True
     Tensor.get_tensor(tensor)._set_dims(list(vars(tensor)[_SHAPE]))  # `_share_buffer_to` leaves the shape alone
     return False

@@ -28,6 +28,7 @@ class Pass:
 
 class _Thread(threading.local):
     current: Pass | None = None
+    depth = 0  # of passes of either kind
     creates_graph = False
     at_end: tuple[Callable[[], None], ...] = ()
 
@@ -45,6 +46,11 @@ def watch() -> None:
 def current() -> Pass | None:
     """This thread's. `paddle.grad` is none, since it adds to no parameter's gradient."""
     return _thread.current
+
+
+def is_running() -> bool:
+    """Whether this thread is in `backward` or in `paddle.grad`."""
+    return _thread.depth > 0
 
 
 def is_creating_graph() -> bool:
@@ -77,10 +83,12 @@ def _grad(original: Callable[..., Any], *args: Any) -> Any:
 
 
 def _to_the_end(original: Callable[..., Any], *args: Any) -> Any:
+    depth = _thread.depth
     try:
+        _thread.depth = depth + 1
         result = hook_errors.delivering(original, *args)
     finally:
-        hooks, _thread.at_end = _thread.at_end, ()
+        _thread.depth, hooks, _thread.at_end = depth, _thread.at_end, ()
     for hook in hooks:
         hook()
     return result

@@ -1,11 +1,13 @@
 """Objects further up the call stack. A callback is not given its trainer, nor an optimizer its scaler."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
 _FRAMEWORKS = ("paddle", "paddlenlp", "paddleformers")
+_PLUMBING = ("trainer_plugins.", "paddle.nn.layer.layers", "paddle.nn.layer.container")
 
 
 class Caller(NamedTuple):
@@ -51,7 +53,38 @@ def in_library(frame: FrameType) -> bool:
 
 def in_framework(frame: FrameType) -> bool:
     """Whether it runs code of Paddle or of a trainer."""
-    return frame.f_globals.get("__name__", "").partition(".")[0] in _FRAMEWORKS
+    return is_framework(frame.f_globals.get("__name__", ""))
+
+
+def is_framework(module: str) -> bool:
+    return module.partition(".")[0] in _FRAMEWORKS
+
+
+def _beyond_plumbing() -> FrameType:
+    """The nearest frame that neither runs this package nor only passes a layer's attribute or parameters on."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(_PLUMBING):
+        frame = frame.f_back
+    return frame
+
+
+def is_for_user() -> bool:
+    """Whether the code that has led here is neither Paddle's nor a trainer's."""
+    return not in_framework(_beyond_plumbing())
+
+
+def is_describing() -> bool:
+    """Whether it is a stock layer that reads its attribute only to print its shape."""
+    frame = _beyond_plumbing()
+    return frame.f_code.co_name == "extra_repr" and in_framework(frame)
+
+
+def is_layer_reading(identity: int) -> bool:
+    """Whether the code that has led here is the `forward` of a layer that has the parameter with this `id`."""
+    frame = _beyond_plumbing()
+    if frame.f_code.co_name != "forward" or "locals" in frame.f_code.co_names:
+        return False
+    return identity in map(id, dict.values(getattr(frame.f_locals.get("self"), "_parameters", {})))
 
 
 def in_trainer(frame: FrameType) -> bool:

@@ -1,6 +1,7 @@
 """Runs a stock embedding layer on some of its rows."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import numpy as np
 import paddle
@@ -20,6 +21,11 @@ def is_plain(layer: Layer) -> bool:
 def table(layer: Layer) -> Tensor:
     """Its keeper does not hear of this."""
     return dict.__getitem__(layer._parameters, "weight")
+
+
+def running(layer: Layer, forward: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
+    """Inside, a call of the layer runs `forward`."""
+    return replaced(layer, forward=forward)
 
 
 def on_rows(

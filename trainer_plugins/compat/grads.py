@@ -91,6 +91,11 @@ def before_accumulation(params: Sequence[Tensor], method: Callable[[int, Tensor 
     return [_register(param, partial(call, index)) for index, param in enumerate(params)]
 
 
+def on_gradient(tensor: Tensor, hook: Callable[[Tensor], None]) -> None:
+    """For a computed tensor, with whose graph the hook goes."""
+    Tensor._register_grad_hook(tensor, hook)
+
+
 def has_foreign_hooks(param: Tensor) -> bool:
     return foreign_hook_count(param) > 0
 

@@ -194,9 +194,15 @@ def _subclass(base: type, *, values: bool, only_changes: bool, gradient: bool) -
 
 
 def _shape(tensor: Tensor) -> list[int]:
-    """An initializer asks for it, and then writes in a way that leaves no trace."""
-    if sys._getframe(1).f_globals.get("__name__", "").startswith("paddle.nn.initializer"):
+    """Two callers ask for it just before they use the tensor where we cannot see.
+
+    An initializer then writes to it. Another tensor's `set_value` reads it, as in `set_state_dict` of another model.
+    """
+    caller = sys._getframe(1)
+    if caller.f_globals.get("__name__", "").startswith("paddle.nn.initializer"):
         getattr(tensor, _VALUE_KEEPER).around(tensor, Effect.WRITES, lambda: None)
+    elif caller.f_code.co_name == "set_value" and callers.in_framework(caller) and absence.is_absent(tensor):
+        getattr(tensor, _VALUE_KEEPER).around(tensor, Effect.READS, lambda: None)
     return absence.shape(tensor)
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -30,6 +30,29 @@ def after_forward(layer: Layer, hook: Callable[[Layer, Any, Any], None], patches
     keep_copies_plain(layer, patches)
 
 
+def around_call(layer: Layer, wrapper: Callable[..., Any], patches: Patches) -> None:
+    """`wrapper(original, ...)` runs in place of each call of the layer, with all its hooks.
+
+    Unlike a pair of hooks it also sees an exception. Unlike a wrapper of `forward`, `to_static` does not take it for
+    the layer's code. Paddle goes through this method only for a layer that has a hook, so it gets an idle one.
+    """
+    patches.wrap(layer, "_dygraph_call_func", wrapper)
+    patches.also(layer.register_forward_pre_hook(_idle).remove)
+    keep_copies_plain(layer, patches)
+
+
+def _idle(layer: Layer, inputs: object) -> None:
+    return None
+
+
+def has_foreign(layer: Layer) -> bool:
+    return not all(_is_ours(hook) for table in _HOOK_TABLES for hook in vars(layer)[table].values())
+
+
+def _is_ours(hook: object) -> bool:
+    return hook is _idle or isinstance(hook, _Hook)
+
+
 def keep_copies_plain(layer: Layer, patches: Patches) -> None:
     patches.wrap(layer, "__getstate__", _plain_state)
 
@@ -37,23 +60,16 @@ def keep_copies_plain(layer: Layer, patches: Patches) -> None:
 def _plain_state(original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     state = unpatched(original())
     for table in _HOOK_TABLES:
-        state[table] = OrderedDict(item for item in state[table].items() if not isinstance(item[1], _Hook))
+        state[table] = OrderedDict(item for item in state[table].items() if not _is_ours(item[1]))
     return state
 
 
-def _is_describing() -> bool:
-    """Whether a layer reads its attribute only to print its shape."""
-    reader = sys._getframe(2).f_back
-    return reader is not None and reader.f_code.co_name == "extra_repr" and callers.in_framework(reader)
-
-
 class _Watched(OrderedDict):
-    on_read: OnRead | None = None
+    on_read: OnRead
 
     def __getitem__(self, name: str) -> Any:
-        if self.on_read is not None and not _is_describing():
-            self.on_read(id(super().__getitem__(name)))
-        return super().__getitem__(name)
+        self.on_read(id(dict.__getitem__(self, name)))
+        return dict.__getitem__(self, name)
 
     def __reduce__(self) -> Any:
         return OrderedDict, (), None, None, iter(self._listed())
@@ -65,7 +81,10 @@ class _Watched(OrderedDict):
 class _Parameters(_Watched):
     """Listing a layer's parameters is no read, but going over a `ParameterList` is."""
 
+    on_list: Callable[[Iterable[Any]], None]
+
     def items(self) -> Any:
+        self.on_list(dict.values(self))
         return self._listed()
 
     def values(self) -> Any:
@@ -104,11 +123,11 @@ class _View:
         return map(self._entry, self._names)
 
 
-def watch_attributes(layer: Layer, on_read: OnRead, patches: Patches) -> None:
-    """Calls `on_read` whenever code says `layer.<parameter>` or `layer.<buffer>`."""
+def watch_attributes(layer: Layer, on_read: OnRead, on_list: Callable[[Iterable[Any]], None], patches: Patches) -> None:
+    """Calls `on_read` whenever code says `layer.<parameter>` or `layer.<buffer>`, and `on_list` when it lists them."""
     watched = {table: _Parameters(vars(layer)[table]) for table in ("_parameters", "_buffers")}
     for table in watched.values():
-        table.on_read = on_read
+        table.on_read, table.on_list = on_read, on_list
     vars(layer).update(watched)
     patches.also(lambda: vars(layer).update({name: OrderedDict(table.items()) for name, table in watched.items()}))
 

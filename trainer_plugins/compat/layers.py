@@ -1,18 +1,25 @@
 """A layer's parameters, and who owns them."""
 
+import dataclasses
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from itertools import chain
 from typing import Any
 
+from paddle.base.framework import EagerParamBase
 from paddle.jit.dy2static.program_translator import StaticFunction
 from paddle.nn import Layer
 
 from trainer_plugins import dtypes
-from trainer_plugins.compat import buffers
+from trainer_plugins.compat import buffers, callers, layer_hooks
 from trainer_plugins.compat.tensors import Tensor, dtype_name
+from trainer_plugins.patches import is_foreign
 
-_TABLES = ("_parameters", "_buffers", "_sub_layers", "_forward_pre_hooks", "_forward_post_hooks")
+_PARTS = ("_parameters", "_sub_layers", "_forward_pre_hooks", "_forward_post_hooks")
+_NOT_OF_RESULTS, _TABLES = frozenset(_PARTS), frozenset((*_PARTS, "_buffers"))
+_SIZED = {dict, OrderedDict, set, list, tuple}
 _PLAIN = {type(None), bool, int, float, str}
 
 
@@ -32,20 +39,63 @@ def eager_layers(model: Layer) -> list[Layer]:
     return list(found)
 
 
+def has_forward(layer: Layer) -> bool:
+    """A container, such as a `LayerList`, has none."""
+    return type(layer).forward is not Layer.forward
+
+
+def is_stock(layer: Layer) -> bool:
+    """Whether only Paddle's or a trainer's code runs when it is called, that of its sublayers aside."""
+    kind = type(layer)
+    return _is_stock_class(kind, kind.forward) and not is_foreign(layer, "forward") and not layer_hooks.has_foreign(layer)
+
+
+@lru_cache(256)
+def _is_stock_class(kind: type, forward: Callable[..., object]) -> bool:
+    """A subclass that only sets its layer up in another way counts too. A patched `forward` does not."""
+    own = [base for base in kind.__mro__ if base is not object and not callers.is_framework(base.__module__)]
+    if any(callable(member) for base in own for name, member in vars(base).items() if name != "__init__"):
+        return False
+    return callers.is_framework(getattr(forward, "__globals__", {}).get("__name__", ""))
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    return isinstance(tensor, EagerParamBase)
+
+
 def used_by(layer: Layer) -> list[Tensor]:
     """The layer's own parameters and buffers, and any that it keeps in a plain list, tuple or dict."""
     own = layer.parameters(include_sublayers=is_compiled(layer))
-    return [*own, *_loose(layer), *(buffers.of(layer) if is_compiled(layer) else buffers.own(layer))]
+    return [*own, *loose(layer), *(buffers.of(layer) if is_compiled(layer) else buffers.own(layer))]
 
 
-def kept_by(layer: Layer) -> list[Tensor]:
-    """What its forward pass may have stored on it. Paddle makes a buffer of a tensor that is set as an attribute."""
-    return [*_loose(layer), *buffers.own(layer)]
+def loose(layer: Layer) -> list[Tensor]:
+    """The tensors among its plain attributes."""
+    return tensors_in([value for name, value in vars(layer).items() if name not in _TABLES])
 
 
-def _loose(layer: Layer) -> Iterator[Tensor]:
-    attributes = vars(layer).items()
-    return tensors_in([value for name, value in attributes if type(value) not in _PLAIN and name not in _TABLES])
+def kept_by(found: Iterable[Layer]) -> list[Tensor]:
+    """What their forward passes may have stored on them. Paddle makes a buffer of a tensor that is set on one."""
+    return tensors_in(
+        [
+            value
+            for attributes in map(vars, found)
+            for name, value in attributes.items()
+            if (kind := type(value)) not in _PLAIN and name not in _NOT_OF_RESULTS and (kind not in _SIZED or value)
+        ]
+    )
+
+
+def results_in(outputs: Any) -> list[Tensor]:
+    is_record = not isinstance(outputs, Tensor | tuple | dict) and dataclasses.is_dataclass(outputs)
+    return tensors_in(vars(outputs) if is_record else outputs)
+
+
+def attributes_of(outputs: Any) -> list[Tensor]:
+    """The tensors of returned objects, such as a distribution."""
+    outputs = list(outputs.values()) if isinstance(outputs, dict) else outputs
+    listed = outputs if isinstance(outputs, tuple | list) else [outputs]
+    return tensors_in([getattr(one, "__dict__", None) for one in listed if not isinstance(one, Tensor | Layer)])
 
 
 def is_set_up(layer: Layer) -> bool:
@@ -53,11 +103,12 @@ def is_set_up(layer: Layer) -> bool:
     return "_forward_post_hooks" in vars(layer)
 
 
-def structure(found: Iterable[Layer]) -> list[int]:
-    """It changes when one of the layers gets another parameter or sublayer."""
-    return [
-        id(part) for layer in found for table in (layer._parameters, layer._sub_layers) for part in dict.values(table)
-    ]
+def structure(found: Sequence[Layer]) -> list[int]:
+    """It changes when one of the layers gets another parameter, sublayer, hook or `forward`."""
+    attributes = list(map(vars, found))
+    tables = [one[table] for one in attributes for table in _PARTS]
+    forwards = [*[type(layer).forward for layer in found], *[one.get("forward") for one in attributes]]
+    return list(map(id, chain(*map(dict.values, tables), forwards)))
 
 
 def holders(found: Iterable[Layer]) -> Counter[int]:
@@ -75,13 +126,16 @@ def declared_size(shape: Any, dtype: Any) -> int:
     return math.prod(shape) * dtypes.itemsize(dtype_name(dtype))
 
 
-def tensors_in(value: Any, within: tuple[int, ...] = ()) -> Iterator[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     """`value` is the user's: it may contain itself, or be a dead weak proxy, of which `isinstance` raises."""
-    if issubclass(kind := type(value), Tensor):
-        yield value
-    elif issubclass(kind, (dict, list, tuple)) and id(value) not in within:
-        for item in value.values() if issubclass(kind, dict) else value:
-            yield from tensors_in(item, (*within, id(value)))
+    found, waiting, seen = [], [value], set()
+    while waiting:
+        if issubclass(kind := type(value := waiting.pop()), Tensor):
+            found.append(value)
+        elif issubclass(kind, (dict, list, tuple)) and id(value) not in seen:
+            seen.add(id(value))
+            waiting += reversed(dict.values(value) if issubclass(kind, dict) else value)
+    return found
 
 
 def sparse_parameters(model: Layer) -> list[Tensor]:

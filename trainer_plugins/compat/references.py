@@ -54,6 +54,11 @@ def owners_of_memory(tensor: Tensor) -> int:
     return _owners(native(tensor) + MEMORY_POINTER)
 
 
+def is_viewed(tensor: Tensor) -> bool:
+    """Whether another dense tensor lies in the same memory."""
+    return tensor.is_dense() and tensors.has_memory(tensor) and owners_of_memory(tensor) > 1
+
+
 def is_shared(tensor: Tensor) -> bool:
     """Whether anything but this one Python object refers to the tensor's values."""
     return owners_of_tensor(tensor) > 1 or (tensor.is_dense() and owners_of_memory(tensor) > 1)

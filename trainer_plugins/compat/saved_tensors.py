@@ -99,6 +99,9 @@ class Form(NamedTuple):
     shape: list[int]
     strides: list[int] | None  # if it is not contiguous
 
+    def shifted(self, by: int) -> "Form":
+        return self._replace(first=self.first + by, start=self.start + by, stop=self.stop + by)
+
 
 def form_of(tensor: Tensor) -> Form:
     first, shape = tensor.offset // tensor.element_size(), list(tensor.shape)
@@ -122,9 +125,10 @@ def run_of(views: list[Tensor], start: int, stop: int) -> Tensor:
 
 
 def in_form(allocation: Tensor, form: Form) -> Tensor:
+    """`form` counts from the first element of the flat `allocation`."""
     if form.strides is None:
         return tensors.view(allocation, form.start, form.stop - form.start, form.shape)
-    return _strided(allocation, form.shape, form.strides, form.first)
+    return _strided(allocation, form.shape, form.strides, form.first + allocation.offset // allocation.element_size())
 
 
 def _strided(tensor: Tensor, shape: list[int], strides: list[int], first: int) -> Tensor:

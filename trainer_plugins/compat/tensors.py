@@ -9,11 +9,13 @@ import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from functools import cache
+from itertools import repeat
 from typing import Any
 
 import numpy as np
-from paddle import Tensor, in_dynamic_mode
+from paddle import Tensor, _C_ops, in_dynamic_mode
 from paddle.base import core, data_feeder, dygraph
+from paddle.base.framework import _current_expected_place
 
 from trainer_plugins import dtypes
 
@@ -164,6 +166,35 @@ def replace_memory(tensor: Tensor, source: Tensor, start: int = 0) -> None:
     Tensor.get_tensor(tensor)._share_data_with(part)
 
 
+def point_at(
+    values: Sequence[Tensor], buffer: Tensor, starts: list[int], stops: list[int], shapes: list[list[int]]
+) -> None:
+    """`replace_memory` for many tensors and a flat buffer, with no Python for each."""
+    if any(map(Tensor.is_dist, values)):
+        for tensor, start in zip(values, starts, strict=True):
+            replace_memory(tensor, buffer, start)
+        return
+    parts = list(map(Tensor.get_tensor(buffer)._slice, starts, stops))
+    list(map(_Dense._set_dims, parts, shapes))
+    list(map(_Dense._share_data_with, map(Tensor.get_tensor, values), parts))
+
+
+def empty(length: int, dtype: Any) -> Tensor:
+    """On the current device. `paddle.empty` takes five times as long to check its arguments."""
+    return _C_ops.empty([length], dtype, _current_expected_place())
+
+
+def joined(values: Sequence[Tensor], starts: Sequence[int]) -> Tensor:
+    """A flat copy of contiguous tensors of one type, each from its start on, with zeros between them."""
+    parts, end = [], 0
+    for flattened, start in zip(map(_C_ops.view_shape, values, repeat([-1])), starts, strict=True):
+        if start > end:
+            parts.append(_C_ops.full([start - end], 0.0, flattened.dtype, _current_expected_place()))
+        parts.append(flattened)
+        end = start + flattened.shape[0]
+    return _C_ops.concat(parts, 0)
+
+
 def share(tensor: Tensor, source: Tensor) -> None:
     """Makes a dense `tensor` use the memory, shape and type of `source`."""
     Tensor.get_tensor(tensor)._share_data_with(Tensor.get_tensor(source))
@@ -206,6 +237,11 @@ def stamp(tensor: Tensor) -> tuple[int, int]:
     return Tensor._inplace_version(tensor), Tensor.data_ptr(tensor)
 
 
+def stamps(values: Sequence[Tensor]) -> list[tuple[int, int]]:
+    """The same for many."""
+    return list(zip(map(Tensor._inplace_version, values), map(Tensor.data_ptr, values), strict=True))
+
+
 class _OpenTensor(Tensor):
     pass
 
@@ -219,6 +255,14 @@ def opened(tensor: Tensor, kind: Any = _OpenTensor) -> Tensor:
 
 def form(tensor: Tensor) -> str:
     return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
+
+
+def check_form(param: Tensor, expected: str) -> None:
+    if form(param) != expected:
+        raise RuntimeError(
+            f"Parameter {param.name} changed from {expected} to {form(param)} during training, so its "
+            "optimizer state no longer fits it. Change it before the optimizer is created."
+        )
 
 
 def flat(tensor: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import numpy as np
 
 from trainer_plugins.compat import devices, tensors
 from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.gradients.packing import Packer
 from trainer_plugins.gradients.sums import Sums
 from trainer_plugins.kernels import add_loop, norm_loop
 from trainer_plugins.memory import host_memory
@@ -36,33 +37,36 @@ class HostSums(Sums):
         self._current: set[Span] = set()
         self._additions: Counter[Span] = Counter()
         self._usual_additions: Counter[Span] = Counter()  # those of the last step
-        self._leaving = InFlight()
+        self._packer, self._leaving = Packer(layout, self._send), InFlight()
         self._latest: Future[None] | None = None
         self._squares = np.full(len(layout.rows.length) if self._measures else 0, np.nan)
 
     def add(self, span: Span, values: Tensor) -> None:
-        first = self._begin(span)
         if not self._link.remote:
-            return _add(self.column.view(span), tensors.flat(values), first=first)
-        with devices.stage("send gradient"):
-            transfers = [self._bring(part, part.start - span.start, values, first) for part in span.cut(self._capacity)]
-        self._measure(span)
-        self._leaving.add(tensors.size(values), partial(_let_go, transfers, values))
+            _add(self.column.view(span), tensors.flat(values), first=self._begin([span]))
+        elif self.column.whole:
+            self._packer.add(span, values)
+        else:
+            self._send([span], values)
 
     def add_rows(self, span: Span, numbers: np.ndarray, values: Tensor) -> None:
         """`span` is a matrix, and `values` are the rows of it with these distinct `numbers`."""
-        first, landing = self._begin(span), devices.host_zeros(tensors.count(values), tensors.dtype_name(values.dtype))
+        first, landing = (
+            self._begin([span]),
+            devices.host_zeros(tensors.count(values), tensors.dtype_name(values.dtype)),
+        )
         transfer = self._link.download([(landing, values)], self._link.mark())
         target = tensors.as_array(self.column.view(span)).reshape(-1, values.shape[1])
         self._latest = self._link.worker.submit(partial(_add_rows, transfer, target, numbers, landing, first))
-        self._measure(span)
-        self._leaving.add(tensors.size(values), partial(_let_go, [transfer], values))
+        self._measure(span, span)
+        self._leaving.add(tensors.count(values), partial(_let_go, [transfer], values))
 
     def include(self, span: Span) -> None:
         self._known.add(span)
         self._current.add(span)
 
     def finish(self) -> None:
+        self._packer.flush()
         self._leaving.finish()
         with self._link.meter.waiting():
             self._link.worker.finish()
@@ -71,6 +75,7 @@ class HostSums(Sums):
         self._current = set(self._known)
 
     def clear(self) -> None:
+        self._packer.clear()
         self._leaving.finish()
         if self._latest:
             self._latest.result()
@@ -91,13 +96,29 @@ class HostSums(Sums):
     def forget_squares(self) -> None:
         self._squares[:] = np.nan
 
-    def _begin(self, span: Span) -> bool:
-        """Whether what comes next is the span's first gradient."""
+    def _send(self, spans: list[Span], values: Tensor) -> None:
+        """`values` run from the first of these neighbours to the last."""
+        if len(spans) > 1 and 0 < len(self._current.intersection(spans)) < len(spans):  # some replace, and others add
+            for span in spans:
+                self._send([span], tensors.view(values, span.start - spans[0].start, span.length))
+            return
+        first, last = self._begin(spans), spans[-1]
+        whole = spans[0].part(0, last.start + last.length - spans[0].start)
+        with devices.stage("send gradient"):
+            parts = [whole] if whole.length <= self._capacity else whole.cut(self._capacity)
+            transfers = [self._bring(part, part.start - whole.start, values, first) for part in parts]
+        self._measure(whole, last)
+        self._leaving.add(whole.length, partial(_let_go, transfers, values))
+
+    def _begin(self, spans: list[Span]) -> bool:
+        """Whether what comes next is their first gradient."""
         if not self._current:  # the last step's update may still be reading the sums
             self._link.worker.finish()
-        first = span not in self._current
-        self.include(span)
-        self._additions[span] += 1
+        first = spans[0] not in self._current
+        self._known.update(spans)
+        self._current.update(spans)
+        for span in spans:
+            self._additions[span] = self._additions.get(span, 0) + 1
         return first
 
     def _bring(self, part: Span, skip: int, values: Tensor, first: bool) -> Transfer:
@@ -112,10 +133,10 @@ class HostSums(Sums):
             self._landings.free_after(self._latest)
         return transfer
 
-    def _measure(self, span: Span) -> None:
+    def _measure(self, whole: Span, span: Span) -> None:
         if self._measures:
             is_last = self._additions[span] >= self._usual_additions[span] > 0
-            self._latest = self._link.worker.submit(partial(self._note_squares, span, is_last))
+            self._latest = self._link.worker.submit(partial(self._note_squares, whole, is_last))
 
     def _note_squares(self, span: Span, is_last: bool) -> None:
         rows = self._layout.rows.within(span)

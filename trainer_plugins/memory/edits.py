@@ -21,19 +21,16 @@ class Edits:
     def expect(self, effect: Effect) -> None:
         """A method of the tensor is about to run."""
         if effect is Effect.SHARES and self._pristine is None and not self._written:
-            self._pristine = self._bytes()
+            self._pristine = self._link.host_bytes(self._tensor)
         self._written |= effect is Effect.WRITES
 
     def found(self) -> bool:
         if self._written or tensors.stamp(self._tensor) != self._stamp:
             return True
-        return self._pristine is not None and not np.array_equal(self._pristine, self._bytes())
+        return self._pristine is not None and not np.array_equal(self._pristine, self._link.host_bytes(self._tensor))
 
     def renewed(self) -> "Edits":
         """From the tensor's present values on, for as long as the same views of it may be about."""
         edits = Edits(self._tensor, self._link)
         edits.expect(Effect.READS if self._pristine is None and not self._written else Effect.SHARES)
         return edits
-
-    def _bytes(self) -> np.ndarray:
-        return tensors.as_array(self._link.host_copy(tensors.contiguous(self._tensor))).view(np.uint8)

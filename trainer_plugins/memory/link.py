@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from functools import cached_property
 
+import numpy as np
 import paddle
 
 from trainer_plugins.compat import devices, streams, tensors
@@ -74,6 +75,10 @@ class Link:
         result = tensors.view(devices.host_zeros(length, tensors.dtype_name(tensor.dtype)), 0, length, tensor.shape)
         self.copy(result, tensor)
         return result
+
+    def host_bytes(self, tensor: Tensor) -> np.ndarray:
+        """A copy of any tensor's values, to compare."""
+        return tensors.as_array(self.host_copy(tensors.contiguous(tensor))).view(np.uint8)
 
     def to_device(self, tensor: Tensor) -> Tensor:
         if not (self.remote and tensors.on_host(tensor)):

@@ -1,6 +1,5 @@
 """Level 2: a block's gradients are reduced as soon as all have arrived, and each rank keeps its share."""
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -34,11 +33,10 @@ class ShardedGradients(TakenGradients):
         syncing: Syncing,
         *,
         wrapped: bool,
-        on_complete: Callable[[Tensor], None] | None,
+        is_level_3: bool,
     ) -> None:
-        """At level 3, `on_complete` gets a parameter of each block whose gradients have all arrived."""
         super().__init__(expected, layout, sums, link, wrapped=wrapped)
-        self._schedule, self._syncing, self._on_complete = schedule, syncing, on_complete
+        self._schedule, self._syncing, self._is_level_3 = schedule, syncing, is_level_3
         self._reduce_job = schedule.add(self._serve)
         names = [f"the gradient of {param.name}" for param in self.params]
         self._values = ShardedValues(PlainValues(sums.column, link), layout, names, link, schedule)
@@ -104,7 +102,7 @@ class ShardedGradients(TakenGradients):
     def _end_pass(self) -> None:
         if self._in_pass:
             self._in_pass = False
-            if self._on_complete:  # the next pass may still need the weights of those that arrived in this one
+            if self._is_level_3:
                 self._arrived[:] = False
             self._schedule.end_pass()
 
@@ -117,8 +115,6 @@ class ShardedGradients(TakenGradients):
         self._arrived[index] = True
         if self._arrived[block.params].all():
             self._arrived[block.params] = False
-            if self._on_complete:
-                self._on_complete(self.params[index])
             self._schedule.ask(self._reduce_job(place.block))
 
     def _serve(self, _: Request, number: int) -> None:

@@ -7,13 +7,14 @@ import paddle
 from trainer_plugins.compat import tensors
 from trainer_plugins.compat.collectives import Task
 from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.groups.group import Pending
+from trainer_plugins.groups.shard_source import Shards
 from trainer_plugins.memory.columns import Blocks
 from trainer_plugins.memory.link import Link
 from trainer_plugins.memory.values import PlainValues
 from trainer_plugins.parallel.schedule import Request, Schedule
 from trainer_plugins.parallel.sharded_values import ShardedValues
 from trainer_plugins.planning.layout import Layout
-from trainer_plugins.weights.weights import Pending, WeightSource
 
 
 class _Gathering(Pending[Tensor]):
@@ -35,7 +36,7 @@ class _Gathering(Pending[Tensor]):
             task.precede_compute()
 
 
-class WeightShards(WeightSource):
+class WeightShards(Shards):
     def __init__(self, names: Sequence[str], column: Blocks, layout: Layout, link: Link, schedule: Schedule) -> None:
         self._layout, self._link, self._schedule = layout, link, schedule
         self.column = column
@@ -43,12 +44,12 @@ class WeightShards(WeightSource):
         self._gather_job = schedule.add(self._serve)
         self._asked: dict[int, _Gathering] = {}
 
-    def fetch(self, block: int) -> Pending[Tensor]:
+    def gather(self, block: int) -> Pending[Tensor]:
         gathering = self._asked[block] = _Gathering(lambda whole: self._show_edits(block, whole))
         self._schedule.ask(self._gather_job(block))
         return gathering
 
-    def fetch_together(self, block: int) -> Tensor:
+    def gather_together(self, block: int) -> Tensor:
         whole = self._gather(block)
         self._show_edits(block, whole)
         return whole

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, replace
 from numbers import Real
 
+from trainer_plugins.planning import groups
 from trainer_plugins.planning.compact import BITS, EXACT
 
 UPDATES = ("auto", "host", "device")
@@ -70,6 +71,7 @@ class Placement:
     default_bucket_mb: float = DEFAULT_BUCKET_MB
     accumulates: bool = True  # whether a step may have several backward passes
     has_device: bool = True  # on the CPU, the host is the device
+    room: int | None = None  # the bytes that the job may use of the device, if that is known
 
     @property
     def level(self) -> int:
@@ -82,6 +84,10 @@ class Placement:
     @property
     def bucket_bytes(self) -> int:
         return int(((self.offload and self.offload.bucket_mb) or self.default_bucket_mb) * 2**20)
+
+    @property
+    def group_bytes(self) -> int:
+        return groups.size_limit(self.bucket_bytes, self.room)
 
     @property
     def offloads_gradients(self) -> bool:

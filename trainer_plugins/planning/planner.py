@@ -122,7 +122,8 @@ def _to_stream(specs: Sequence[ParamSpec], placement: Placement, offloaded: set[
 
     def streams(spec: ParamSpec) -> bool:
         is_adapter = has_adapters and spec.gradient is not None and spec.weight_bytes < placement.bucket_bytes
-        return len(spec.shape) > 1 and spec.layer is not None and spec.gradient != SPARSE and not is_adapter
+        can_leave = spec.layer is not None and spec.gradient != SPARSE and not spec.viewed
+        return len(spec.shape) > 1 and can_leave and not is_adapter
 
     return {number for number in offloaded if streams(specs[number])}
 
@@ -143,7 +144,7 @@ def _state_to_offload(specs: Sequence[ParamSpec], ratio: float) -> set[int]:
 
 
 def _level(spec: ParamSpec, placement: Placement) -> int:
-    if not spec.may_shard:
+    if spec.viewed or not spec.may_shard:
         return 0
     # No layer would gather a parameter that is not the model's, such as one of the loss.
     return min(placement.level, 2) if spec.layer is None else placement.level
@@ -180,9 +181,11 @@ def _state_bits(spec: ParamSpec, placement: Placement) -> int:
 
 
 def _lane(traits: Traits, numbers: list[int], everyone: Sequence[ParamSpec], placement: Placement) -> LanePlan:
-    by_layer = traits.level == 3  # such a block is fetched for one layer. Otherwise, alike neighbours share calls
-    in_order = by_layer or traits.streamed  # the next forward pass waits for each layer's update in turn
-    numbers = sorted(numbers, key=lambda n: (everyone[n].layer or 0,) if in_order else everyone[n].treatment)
+    # Weights that are fetched lie in the order of the forward pass, and no block of theirs spans two of the model's.
+    # Elsewhere, parameters that the optimizer treats alike are neighbours, and share its calls.
+    is_fetched = traits.level == 3 or traits.streamed
+    by_layer = {number: (everyone[number].block, everyone[number].layer or 0) for number in numbers}
+    numbers = sorted(numbers, key=lambda number: by_layer[number] if is_fetched else everyone[number].treatment)
     specs = [everyone[number] for number in numbers]
     host_update = _uses_kernel(traits, specs, placement)
     sharding = placement.sharding if traits.level else None
@@ -192,9 +195,12 @@ def _lane(traits: Traits, numbers: list[int], everyone: Sequence[ParamSpec], pla
         split=traits.why_whole is None,
         rank=sharding.rank if sharding else 0,
         ranks=sharding.ranks if sharding else 1,
-        owners=[spec.layer or 0 for spec in specs] if by_layer else (),
+        # A viewed parameter has a block to itself, which is then its own memory.
+        owners=[-1 - n if spec.viewed else spec.block * is_fetched for n, spec in enumerate(specs)],
     )
-    flat = (placement.flatten or placement.sharding is not None) and traits.gradient != SPARSE
+    # What stays on the device beside streamed weights is many small tensors, which would take a copy each.
+    are_leftovers = placement.offloads_parameters and placement.has_device and traits.offloaded and not traits.streamed
+    flat = (placement.flatten or placement.sharding is not None or are_leftovers) and traits.gradient != SPARSE
     # Flat and sharded weights are laid out anew when training ends, and the state outlasts that.
     shares_weights = traits.level < 3 if traits.streamed else not (placement.has_device or flat)
     large = [slot for slot in traits.slots if slot.width]

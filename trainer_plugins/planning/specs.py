@@ -40,11 +40,18 @@ class ParamSpec:
     update: UpdateSpec = UpdateSpec()  # noqa: RUF009
     treatment: tuple[float, ...] = ()  # equal for parameters that the optimizer treats alike, which become neighbours
     layer: int | None = None  # the number of the first layer that uses it, if any does
+    scopes: tuple[int, ...] = ()  # the layers with which it may come to the device: see `groups.py`
     tied: bool = False  # whether several layers use it
+    viewed: bool = False  # whether other code has a view of it, so that it has to keep its memory
     main_grad: bool = False  # whether its gradient is `param.main_grad`
     may_offload: bool = True
     may_shard: bool = True
     split_axes: tuple[str, ...] = ()  # of a mesh, along which the ranks hold different parts
+
+    @property
+    def block(self) -> int:
+        """The number of its repeated block, or else of its layer."""
+        return self.scopes[0] if self.scopes else self.layer or 0
 
     @property
     def size(self) -> int:

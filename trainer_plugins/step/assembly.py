@@ -27,21 +27,20 @@ from trainer_plugins.parallel.sharded_gradients import ShardedGradients
 from trainer_plugins.parallel.sharded_values import ShardedValues
 from trainer_plugins.parallel.weight_shards import WeightShards
 from trainer_plugins.parallel.whole_operator import WholeOperator
-from trainer_plugins.passes import hosting
-from trainer_plugins.passes.residency import Residency
 from trainer_plugins.planning.compact import EXACT
 from trainer_plugins.planning.planner import LanePlan, Tier
 from trainer_plugins.step import weight_places
 from trainer_plugins.step.blueprint import Blueprint
+from trainer_plugins.streaming.residency import Residency
 from trainer_plugins.updates.device_update import DeviceUpdate
 from trainer_plugins.updates.host_update import HostUpdate
 from trainer_plugins.updates.lane import Lane, Update
 from trainer_plugins.updates.operator import Operator
 from trainer_plugins.updates.registry import rule_for
-from trainer_plugins.weights.fetched_weights import FetchedBlock, FetchedWeights
 from trainer_plugins.weights.flat_weights import FlatWeights
-from trainer_plugins.weights.hosted_weights import HostedWeights
 from trainer_plugins.weights.separate_weights import SeparateWeights
+from trainer_plugins.weights.sharded_weights import ShardedWeights
+from trainer_plugins.weights.streamed_weights import StreamedWeights
 from trainer_plugins.weights.watched_weights import WatchedWeights
 from trainer_plugins.weights.weights import Weights
 
@@ -54,7 +53,7 @@ class Assembly:
         parallel, plan = blueprint.parallel, blueprint.plan
         self._schedule = schedule_of(parallel.ranks) if parallel else None
         self._weights: dict[LanePlan, Weights] = {}
-        self._blocks: list[FetchedBlock] = []
+        self._sharded: list[ShardedWeights] = []
         self._gradients: list[Gradients] = []
         self._watched: list[WatchedWeights] = []
         self.residency = weight_places.arrange(blueprint, link)
@@ -64,8 +63,8 @@ class Assembly:
         try:
             for planned in (*plan.lanes, *plan.frozen):
                 self._weights[planned] = self._weights_of(planned)
-            if self._schedule and self.residency and self._blocks:
-                weight_places.shard(blueprint, self.residency, self._blocks, self._schedule)
+            if self._schedule and self.residency and self._sharded:
+                weight_places.shard(blueprint, self.residency, self._sharded, self._schedule)
             self.lanes = [self._lane(planned) for planned in plan.lanes]
             self.updates = [self._update(*pair) for pair in zip(plan.lanes, self.lanes, strict=True)]
         except BaseException:
@@ -114,9 +113,9 @@ class Assembly:
             self._watched.pop().release()
         if self._schedule and not self._blueprint.placement.level:  # sharded state outlasts training
             self._schedule.guard_collectives(on=False)
-        if self.residency and self._blocks:
-            weight_places.unshard(self._blueprint, self.residency, self._blocks, self._link)
-        self.residency, self._blocks = None, []
+        if self.residency and self._sharded:
+            weight_places.unshard(self._blueprint, self.residency, self._sharded, self._link)
+        self.residency, self._sharded = None, []
         while self._weights:
             self._weights.popitem()[1].release()
 
@@ -126,23 +125,24 @@ class Assembly:
         if self._schedule and plan.traits.level == 3:
             shards = WeightShards(names, self._shares_of(plan), layout, link, self._schedule)
             self.edited_weights.append(shards.values)
-            fetched = FetchedWeights(params, layout, shards, link)
-            self._blocks += fetched.blocks
-            return fetched
+            self._sharded.append(ShardedWeights(params, layout, shards, link))
+            return self._sharded[-1]
         if self.residency and plan.traits.streamed:
-            return self._hosted_weights(plan, self.residency)
+            return self._streamed_weights(plan, self.residency)
         weights = FlatWeights(params, layout, link) if plan.flat else SeparateWeights(params, link)
         if layout.ranks > 1:
             self._watched.append(WatchedWeights(params))
             self.edited_weights.append(self.copies(self._watched[-1].changed, params.__getitem__, names))
         return weights
 
-    def _hosted_weights(self, plan: LanePlan, residency: Residency) -> Weights:
-        hosted = [one for param in self._blueprint.params_of(plan) if (one := hosting.hosted(residency, param))]
-        weights = HostedWeights(hosted, plan.layout, self._blueprint.placement.directory)
+    def _streamed_weights(self, plan: LanePlan, residency: Residency) -> Weights:
+        params, directory = self._blueprint.params_of(plan), self._blueprint.placement.directory
+        weights = StreamedWeights(params, residency.groups, plan.layout, directory)
         if plan.layout.ranks > 1:
             names = [spec.name for spec in plan.specs]
-            self.edited_weights.append(self.copies(set(), lambda index: hosted[index].home, names, weights.edited))
+            self.edited_weights.append(
+                self.copies(set(), lambda index: weights.copies[index].home, names, weights.edited)
+            )
         return weights
 
     def _shares_of(self, plan: LanePlan) -> Blocks:
@@ -177,9 +177,9 @@ class Assembly:
         if plan.traits.state_bits == EXACT:
             return store
         compact = CompactStore(store, plan.layout, weights.column, self._blueprint.placement.directory)
-        if compact.shared and isinstance(weights, HostedWeights):
-            for index, hosted in enumerate(weights.hosted):
-                hosted.around_edit = compact.shared.watcher(index)
+        if compact.shared and isinstance(weights, StreamedWeights):
+            for index, copy in enumerate(weights.copies):
+                copy.around_edit = compact.shared.watcher(index)
         return compact
 
     def _plain_store_of(self, plan: LanePlan) -> Store:
@@ -201,10 +201,16 @@ class Assembly:
         )
         wrapped = takes and parallel is not None and parallel.wrapped
         if parallel and self._schedule and traits.level >= 2:
-            done = self.residency.gradients_done if self.residency and traits.level == 3 else None
             sums = self._sums_of(plan, whole=False)
             gradients = ShardedGradients(
-                expected, layout, sums, link, self._schedule, parallel.syncing, wrapped=wrapped, on_complete=done
+                expected,
+                layout,
+                sums,
+                link,
+                self._schedule,
+                parallel.syncing,
+                wrapped=wrapped,
+                is_level_3=traits.level == 3,
             )
             self.sharded_gradients.append(gradients)
             return gradients
@@ -216,8 +222,8 @@ class Assembly:
             on_host = HostSums(layout, traits.host_sum, link, whole=True, measures=not parallel)
             taken = TakenGradients(expected, layout, on_host, link, wrapped=wrapped)
             for index, param in enumerate(expected.params):
-                if hosted := hosting.hosted(self.residency, param):
-                    hosted.row_sink = partial(taken.add_rows, on_host, index)
+                if copy := self.residency.groups.host_copy(param):
+                    copy.row_sink = partial(taken.add_rows, on_host, index)
             return taken
         if takes or blueprint.distributed or expected.form != grads.expected_dtype(expected.params[0]):
             return TakenGradients(expected, layout, self._sums_of(plan, whole=True), link, wrapped=wrapped)

@@ -24,6 +24,7 @@ class Blueprint:
     """
     Args:
         forms: The gradients, by parameter name, that turned out sparse or of an unexpected type.
+        viewed: The parameters, by name, of which other code has a view.
         merged_groups: See `optimizers.merges_groups`.
 
     Raises:
@@ -38,6 +39,7 @@ class Blueprint:
         parallel: Parallel | None,
         model: Layer | None,
         forms: Mapping[str, str],
+        viewed: frozenset[str],
         merged_groups: bool,
     ) -> None:
         if reason := optimizers.unreachable_reason(optimizer):
@@ -64,7 +66,7 @@ class Blueprint:
         model = model if placement.level == 3 or placement.offloads_parameters else None
         others = [p for p in model.parameters() if self._is_only_read(p) and tensors.count(p)] if model else []
         self._params = [*(member.param for member in self.members), *others]
-        survey = Survey(model, parallel.excluded if parallel else frozenset())
+        survey = Survey(model, parallel.excluded if parallel else frozenset(), viewed)
         trained = survey.trained(self.members, self._settings(self.members), forms) if self.members else []
         self.plan = plan([*trained, *map(survey.frozen, others)], placement)
         for lane in (*self.plan.lanes, *self.plan.frozen):

@@ -1,14 +1,14 @@
 """Describes the live parameters of an optimizer, and of its model, for the planner."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from paddle.nn import Layer
 
-from trainer_plugins.compat import grads, layers, meshes, slots, tensors
+from trainer_plugins.compat import grads, meshes, slots, tensors
 from trainer_plugins.compat.optimizers import Group, Optimizer
+from trainer_plugins.compat.outline import Outline
 from trainer_plugins.compat.slots import Slot
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.gradients.gradients import DISTRIBUTED
@@ -54,24 +54,20 @@ def _refuse_shared_memory(params: list[Tensor]) -> None:
 
 
 class Survey:
-    """`model` is given where weights are fetched layer by layer. The `excluded` parameters, by name, stay whole."""
+    """`model` is given where weights are fetched layer by layer. `excluded` and `viewed` are names of parameters."""
 
-    def __init__(self, model: Layer | None, excluded: frozenset[str]) -> None:
-        self._excluded = excluded
-        self._first_layer: dict[int, int] = {}
-        self._uses: Counter[int] = Counter()
-        for number, layer in enumerate(layers.eager_layers(model) if model else ()):
-            for param in layers.used_by(layer):
-                self._first_layer.setdefault(id(param), number)
-                self._uses[id(param)] += 1
+    def __init__(self, model: Layer | None, excluded: frozenset[str], viewed: frozenset[str]) -> None:
+        self._excluded, self._viewed, self._outline = excluded, viewed, Outline([model] if model else [])
 
     def frozen(self, param: Tensor) -> ParamSpec:
         return ParamSpec(
             name=param.name,
             shape=tuple(tensors.own_shape(param)),
             dtype=tensors.dtype_name(param.dtype),
-            layer=self._first_layer.get(id(param)),
-            tied=self._uses[id(param)] > 1,
+            layer=self._outline.first_user(param),
+            scopes=self._outline.scopes(param),
+            tied=self._outline.is_tied(param),
+            viewed=param.name in self._viewed,
             may_offload=getattr(param, "is_offload_opt", True),
             may_shard=param.name not in self._excluded,
         )

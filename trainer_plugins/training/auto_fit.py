@@ -9,11 +9,11 @@ from trainer_plugins import host
 from trainer_plugins.compat import collectives, devices, trainers
 from trainer_plugins.compat.trainer_types import AnyTrainer, Arguments
 from trainer_plugins.log import logger, size_text
-from trainer_plugins.passes import hosting
 from trainer_plugins.planning import footprint
 from trainer_plugins.planning.durations import Work
 from trainer_plugins.planning.fitting import Batch, Choices, Fitting, Measurement, without_state
 from trainer_plugins.planning.placement import Offload
+from trainer_plugins.streaming import placing
 from trainer_plugins.training import speed_probes
 from trainer_plugins.training.batches import Lookahead, largest_of, size_of
 from trainer_plugins.training.run import Run
@@ -140,9 +140,7 @@ class AutoFit:
         return Measurement(
             batch=self._batch,
             others=max(0, lasting - footprint.stored(planned).device),
-            returning=sum(
-                one.size for m in models for one in hosting.all_hosted(m) if one.params[0].name not in in_plan
-            ),
+            returning=sum(one.size for m in models for one in placing.host_copies(m) if one.tensor.name not in in_plan),
             working=peak - lasting,
             saved=self._saved,
             work=Work(
@@ -157,10 +155,10 @@ class AutoFit:
         if offload == self.run.placement.offload:
             return
         for model in self._other_models if offload.parameters else ():
-            hosting.stream(model, self.run.link)
+            placing.stream(model, self.run.link, self.run.placement.group_bytes)
         self.run.relocate(offload)
         for model in () if offload.parameters else self._other_models:
-            hosting.to_device(model)
+            placing.to_device(model)
 
 
 def _table(fitting: Fitting, offload: Offload, bucket_bytes: int) -> str:

@@ -7,10 +7,10 @@ from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.host import local_ranks
 from trainer_plugins.log import logger, size_text
 from trainer_plugins.memory import scratch
-from trainer_plugins.passes import hosting
 from trainer_plugins.planning import footprint
 from trainer_plugins.planning.placement import Placement
 from trainer_plugins.step.blueprint import Blueprint
+from trainer_plugins.streaming import placing
 
 
 def check_room(blueprint: Blueprint, *, final: bool) -> None:
@@ -30,8 +30,8 @@ def check_room(blueprint: Blueprint, *, final: bool) -> None:
     held = sum(tensors.size(t) for t in present if isinstance(t, Tensor) and t.is_dense() and tensors.on_host(t))
     if blueprint.model and placement.offloads_parameters:
         planned = {spec.name for spec in blueprint.plan.specs}  # buffers are in neither figure
-        in_ram = [one for one in hosting.all_hosted(blueprint.model) if not one.is_on_disk]
-        held += sum(one.size for one in in_ram if one.params[0].name in planned)
+        in_ram = [one for one in placing.host_copies(blueprint.model) if not one.is_on_disk]
+        held += sum(one.size for one in in_ram if one.tensor.name in planned)
     needed, available = wanted // shares * local_ranks(), host.memory().available + held * local_ranks()
     if needed > available and placement.offloads_parameters:
         raise MemoryError(
@@ -53,7 +53,7 @@ def check_layers_fit(blueprint: Blueprint) -> None:
     if sizes and blueprint.model and max(sizes.values()) > devices.capacity():
         paths = {param.name: path for path, param in blueprint.model.named_parameters()}
         largest = max(sizes, key=sizes.__getitem__)
-        raise hosting.too_large(f"The layer of {paths[largest]}", sizes[largest])
+        raise placing.too_large(f"The layer of {paths[largest]}", sizes[largest])
 
 
 def check_no_stock_plugin(optimizer: AnyOptimizer) -> None:

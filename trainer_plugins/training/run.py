@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
-from trainer_plugins.compat import devices, grads, layers, optimizers, slots
+from trainer_plugins.compat import devices, grads, layers, optimizers, slots, turns
 from trainer_plugins.compat.callers import Caller
 from trainer_plugins.compat.optimizers import AnyOptimizer, Optimizer
 from trainer_plugins.compat.scalers import Scaler
@@ -20,13 +20,14 @@ from trainer_plugins.log import logger
 from trainer_plugins.memory.link import Link
 from trainer_plugins.parallel import agreement
 from trainer_plugins.parallel.data_parallel import Parallel
-from trainer_plugins.passes.activations import Activations, offload_activations
 from trainer_plugins.patches import Patches
 from trainer_plugins.planning.placement import Offload, Placement
 from trainer_plugins.planning.specs import SPARSE
+from trainer_plugins.runtime.activations import Activations, offload_activations
 from trainer_plugins.step import saved_state
 from trainer_plugins.step.blueprint import Blueprint
 from trainer_plugins.step.step import Step
+from trainer_plugins.streaming import placing
 from trainer_plugins.training import announcement, refusals
 from trainer_plugins.training.optimizer_patches import OptimizerPatches
 from trainer_plugins.training.phases import Phase
@@ -95,11 +96,14 @@ class Run:
         self.until_the_end = Patches()  # of the trainer's objects, undone when training ends
         self._patches = OptimizerPatches(self)
         self._forms: dict[str, str] = {}
+        self._viewed: frozenset[str] = frozenset()
         self._idle: set[str] = set()  # parameters that in stock training would now have a gradient of zeros
         self._trusts_state = self._announced = self.streams_state = False
 
     @_without_collections()
     def configure(self, outer: AnyOptimizer, placement: Placement, parallel: Parallel | None) -> None:
+        if devices.kind() != "cpu":
+            placement = replace(placement, room=min(devices.capacity(), placement.room or devices.capacity()))
         placement = replace(placement, has_device=devices.kind() != "cpu")
         refusals.check_no_stock_plugin(outer)
         refusals.check_wrappers(outer, placement)
@@ -127,7 +131,7 @@ class Run:
         if self.activations:
             self.activations.is_wanted = offload.activations
         if self.phase is Phase.OUTDATED:
-            self._rebuild()
+            turns.taking(self._rebuild)
 
     def use_trainer(self, loop: Caller, *, trusts_state: bool) -> None:
         """With `trusts_state`, the trainer has checked that the weights of its checkpoint fit the model."""
@@ -153,7 +157,7 @@ class Run:
                     "sharded. Do that in on_step_end or, in a plain loop, call sharded_data_parallel again afterwards."
                 )
             self.phase = Phase.OUTDATED
-        step = self.step if self.step and self.phase is Phase.TRAINING else self._rebuild()
+        step = self.step if self.step and self.phase is Phase.TRAINING else turns.taking(self._rebuild)
         step.clipper.is_in_plain_loop = self.loop is None
         if not self._announced:
             self._announced = True
@@ -165,7 +169,7 @@ class Run:
         while True:
             try:
                 with paddle.no_grad():
-                    return action(self.prepare())
+                    return turns.taking(lambda: action(self.prepare()))
             except UnexpectedGradients as surprise:  # raised before anything has moved
                 self._forms |= surprise.forms
                 self.phase = Phase.OUTDATED
@@ -193,7 +197,7 @@ class Run:
         residency = self.step and self.step.residency
         before, self.streams_state = self.streams_state, streams_state
         try:
-            with residency.saving() if residency else nullcontext():
+            with residency.access.saving() if residency else nullcontext():
                 yield
         finally:
             self.streams_state = before
@@ -202,7 +206,7 @@ class Run:
         """Makes the model a plain model, until the next step."""
         if (step := self.active_step()) and step.blueprint.placement.owns_gradients:
             self.phase = Phase.RESTING
-            self._idle = step.release()
+            self._idle = turns.taking(step.release)
 
     def inherit_from(self, earlier: "Run") -> None:
         """The run of the optimizer that this one replaces."""
@@ -250,6 +254,8 @@ class Run:
 
     @_without_collections()
     def _rebuild(self) -> Step:
+        if self.step is None:  # later, the views may be our own
+            self._find_viewed()
         if self.parallel:
             blueprint = agreement.on_every_rank(self.parallel.ranks, self._final_blueprint)
             agreement.check_alike(self.parallel.ranks, "options", blueprint.facts(self.parallel.model))
@@ -271,6 +277,22 @@ class Run:
             self._look_out_for_scalers(self.step)
         return self.step
 
+    def _find_viewed(self) -> None:
+        if not (self.placement.flatten or self.placement.sharding or self.placement.offloads_parameters):
+            return
+        params = [*optimizers.parameters(self.optimizer), *(self.model.parameters() if self.model else ())]
+        viewed = set(map(id, placing.viewed_parameters(params, self.model)))
+        positions = [position for position, param in enumerate(params) if id(param) in viewed]
+        if self.parallel:
+            positions = [position for listed in self.parallel.ranks.objects(positions) for position in listed]
+        self._viewed = frozenset(params[position].name for position in positions if position < len(params))
+        if self._viewed:
+            logger.info(
+                "Other code has views of %d parameters, such as %s. They keep their memory on the device, whole.",
+                len(self._viewed),
+                min(self._viewed),
+            )
+
     def _final_blueprint(self) -> Blueprint:
         blueprint = self._blueprint(self.outer, self.placement, self.parallel)
         refusals.check_room(blueprint, final=True)
@@ -279,5 +301,11 @@ class Run:
     def _blueprint(self, outer: AnyOptimizer, placement: Placement, parallel: Parallel | None) -> Blueprint:
         merged = optimizers.merges_groups(outer)
         return Blueprint(
-            self.optimizer, placement, parallel=parallel, model=self.model, forms=self._forms, merged_groups=merged
+            self.optimizer,
+            placement,
+            parallel=parallel,
+            model=self.model,
+            forms=self._forms,
+            viewed=self._viewed,
+            merged_groups=merged,
         )

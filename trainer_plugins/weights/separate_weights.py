@@ -9,7 +9,7 @@ from trainer_plugins.compat.addresses import Addresses
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.memory.columns import Column, Separate
 from trainer_plugins.memory.link import Link
-from trainer_plugins.weights.weights import Weights, check_form, check_place
+from trainer_plugins.weights.weights import Weights, check_place
 
 
 class SeparateWeights(Weights):
@@ -29,7 +29,7 @@ class SeparateWeights(Weights):
     def check(self) -> None:
         if len(moved := np.flatnonzero(self._finder.of_values() != self._addresses)):
             for index in moved:
-                check_form(self.params[index], self._forms[index])
+                tensors.check_form(self.params[index], self._forms[index])
                 check_place(self.params[index], on_host=not self._link.remote)
                 self._adopt(index, self.params[index])
             self._remember()

@@ -1,17 +1,15 @@
-"""What the step asks of a lane's weights, however they are kept, and where absent weights come from."""
+"""What the step asks of a lane's weights, however they are kept."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 
 from trainer_plugins.compat import tensors
 from trainer_plugins.compat.tensors import Tensor
-from trainer_plugins.memory.columns import Blocks, Column
-
-T_co = TypeVar("T_co", covariant=True)
+from trainer_plugins.memory.columns import Column
 
 
 class Weights(Protocol):
@@ -26,7 +24,7 @@ class Weights(Protocol):
         return
 
     def expect_update(self, active: np.ndarray) -> dict[int, Future[None]] | None:
-        """If the update may run beside the next pass: a future for each active parameter, which its readers await."""
+        """If the update may run beside the next pass: futures, by the parameter after whose update each is due."""
         return None
 
     def whole(self, block: int) -> AbstractContextManager[None]:
@@ -38,46 +36,9 @@ class Weights(Protocol):
         return
 
 
-class Pending(Protocol[T_co]):
-    def wait(self) -> T_co:
-        """The result, which kernels launched from now on may use."""
-
-    def cancel(self) -> None:
-        """It is not wanted after all."""
-
-
-class WeightSource(Protocol):
-    """Where a lane's weights are while its layers are not running."""
-
-    column: Blocks  # what this rank stores of them
-
-    def fetch(self, block: int) -> Pending[Tensor]:
-        """Starts to bring the whole block to the device."""
-
-    def fetch_together(self, block: int) -> Tensor:
-        """The same at once, where all ranks are known to want it."""
-
-    def read(self, param: int, start: int, length: int) -> Tensor:
-        """Elements of a parameter, in host memory."""
-
-    def write_back(self, param: int, values: Tensor) -> None:
-        """Keeps what other code has made of a parameter."""
-
-    def store(self, param: int, values: Tensor) -> None:
-        """The same at once, where all ranks are known to have these values."""
-
-
 def check_place(param: Tensor, *, on_host: bool) -> None:
     if tensors.on_host(param) != on_host:
         raise RuntimeError(
             f"Parameter {param.name} is on {param.place}, which is not the current device. "
             "Call paddle.set_device before the model is created, or move the model there."
-        )
-
-
-def check_form(param: Tensor, form: str) -> None:
-    if tensors.form(param) != form:
-        raise RuntimeError(
-            f"Parameter {param.name} changed from {form} to {tensors.form(param)} during training, so its "
-            "optimizer state no longer fits it. Change it before the optimizer is created."
         )

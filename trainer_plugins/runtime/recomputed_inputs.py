@@ -11,7 +11,7 @@ import sys
 
 from trainer_plugins.compat import references, saved_tensors, tensors
 from trainer_plugins.compat.saved_hooks import Arguments
-from trainer_plugins.passes.stash import Saved, Stash, is_worth_sending
+from trainer_plugins.runtime.stash import Saved, Stash, is_worth_sending
 
 
 class Inputs:

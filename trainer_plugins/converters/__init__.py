@@ -1,0 +1,1 @@
+"""Ways to run one kind of sublayer with less on the device."""

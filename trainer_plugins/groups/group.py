@@ -1,0 +1,230 @@
+"""A group: tensors that have memory on the device only for a while, and that get it and lose it together.
+
+               prefetch()             wait()              evict()
+    EVICTED ---------------> LOADING --------> RESIDENT -----------> EVICTED
+                                                |    ^
+                   other code touches a tensor  v    |  nothing refers to it any more
+                                               BORROWED
+
+Note [A new buffer for each visit]
+A group's tensors are views of one device buffer, which comes from Paddle's allocator each time. A fixed ring of buffers
+would be unsafe: any operator may return a view of a weight with no trace in Python, the graph may save that view, and
+the next group in the same slot would change its values. The allocator frees a buffer only with its last view, and in a
+steady pass it hands out the same three blocks in turn.
+
+Note [Changes to a resident tensor]
+A group's source has the true values, so whatever other code writes on the device has to go back before the eviction.
+- An operator that works in place raises the tensor's version, and new memory changes its address. Both are compared.
+- A method that writes, such as `set_value`, is announced through `expect`.
+- A write through a view's `copy_`, through `out=` or by a collective leaves no trace. So a tensor that the user's code
+  has had in its hands is read back and compared with the source. Paddle's and the trainers' layers are spared that.
+"""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
+from itertools import compress
+from operator import ne
+from typing import NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from trainer_plugins.compat import absence, references, tensors
+from trainer_plugins.compat.interception import Effect
+from trainer_plugins.compat.tensors import Tensor
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class State(Enum):
+    EVICTED = auto()  # the tensors are absent
+    LOADING = auto()  # so they still are, and their values are on the way
+    RESIDENT = auto()
+    BORROWED = auto()  # resident for as long as other code refers to one of them
+
+
+class Pending(Protocol[T_co]):
+    def wait(self) -> T_co:
+        """The result, which kernels launched from now on may use."""
+
+    def cancel(self) -> None:
+        """It is not wanted after all."""
+
+
+class Run(NamedTuple):
+    """Neighbours among a group's tensors that lie in one flat buffer. `starts` and `stops` are in elements."""
+
+    first: int  # the index of the first
+    starts: list[int]
+    stops: list[int]
+    shapes: list[list[int]]
+
+
+Loaded = list[tuple[Tensor, Run]]  # device buffers, nearly always one
+
+
+class Source(Protocol):
+    """Where a group's values are while it is evicted. An `index` is a position in `tensors`."""
+
+    tensors: list[Tensor]
+    size: int  # in bytes
+
+    def load(self) -> Pending[Loaded]:
+        """Starts to bring the values to the device."""
+
+    def store(self, index: int) -> None:
+        """Keeps what other code has made of a tensor that has memory."""
+
+    def refresh(self) -> None:
+        """Overwrites the tensors, which have memory, with the values after a step."""
+
+    def read(self, index: int, start: int, length: int) -> Tensor:
+        """Elements of a tensor, in host memory."""
+
+    def unchanged_bytes(self, index: int) -> np.ndarray:
+        """What a tensor, which has memory, holds as long as nobody writes to it."""
+
+    def present_bytes(self, index: int) -> np.ndarray:
+        """What it holds now."""
+
+    def after_eviction(self) -> None:
+        return
+
+
+class Group:
+    def __init__(self, source: Source) -> None:
+        self.source, self.tensors, self.state = source, source.tensors, State.EVICTED
+        self.is_present = False  # whether the state is RESIDENT or BORROWED
+        self.holders: set[Hashable] = set()  # the calls and other reasons for which it may not be evicted
+        self.companions: list[Group] = []  # tensors that have been split off, which its layers still need
+        self.is_shared = False  # whether several layers use parts of it, so that it waits for the next one's turn
+        self._pending: Pending[Loaded] | None = None
+        self._visit: _Visit | None = None
+        for tensor in self.tensors:
+            absence.make_absent(tensor)
+
+    def prefetch(self) -> None:
+        self.keep_changes()
+        self._pending = self.source.load()
+        self.state = State.LOADING
+
+    def wait(self) -> None:
+        """Gives the tensors the memory that was prefetched."""
+        loaded = self._take_pending().wait()
+        self.install(self.source.load().wait() if self._keep_new_memory() else loaded)
+
+    def cancel(self) -> None:
+        if self.state is State.LOADING:
+            self._take_pending().cancel()
+
+    def install(self, loaded: Loaded) -> None:
+        for buffer, run in loaded:
+            tensors.point_at(self.tensors[run.first : run.first + len(run.starts)], buffer, *run[1:])
+        self._visit = _Visit(self.source, [buffer for buffer, _ in loaded])
+        self.state, self.is_present = State.RESIDENT, True
+
+    def evict(self) -> None:
+        self.keep_changes()
+        self.abandon()
+        absence.make_absent_again(self.tensors)
+        self.source.after_eviction()
+
+    def abandon(self) -> None:
+        """Its tensors go on without it, as they are."""
+        self.state, self.is_present, self._visit = State.EVICTED, False, None
+
+    def is_viewed(self) -> bool:
+        """Whether other code, or a gradient graph, has a view of the group's memory."""
+        return self._visit is not None and self._visit.is_viewed()
+
+    def expect(self, tensor: Tensor, effect: Effect) -> None:
+        """Other code is about to do this to a tensor of the group, which is present."""
+        if self._visit and effect is not Effect.READS:
+            self._visit.expect(self.index(tensor), effect)
+
+    def keep_changes(self) -> None:
+        """See Note [Changes to a resident tensor]."""
+        if not (self.is_present and self._visit):
+            self._keep_new_memory()
+        elif changed := self._visit.changed():
+            for index in changed:
+                self.source.store(index)
+                absence.note_shape(self.tensors[index])
+            self._visit.renew()
+
+    def refresh(self) -> None:
+        """Brings a group that has stayed on the device through a step up to date, in place, and so its views too."""
+        if self.is_present and self._visit:
+            self.source.refresh()
+            self._visit.renew()
+
+    @contextmanager
+    def being_updated(self) -> Iterator[None]:
+        """Inside, the step changes the tensors and stores them itself."""
+        try:
+            self.holders.add(self)
+            yield
+        finally:
+            self.holders.discard(self)
+            if self._visit:
+                self._visit.renew()
+
+    def member(self, identity: int) -> Tensor:
+        """The tensor with this `id`."""
+        return self.tensors[list(map(id, self.tensors)).index(identity)]
+
+    def index(self, tensor: Tensor) -> int:
+        return list(map(id, self.tensors)).index(id(tensor))
+
+    def _take_pending(self) -> Pending[Loaded]:
+        pending, self._pending, self.state = self._pending, None, State.EVICTED
+        assert pending
+        return pending
+
+    def _keep_new_memory(self) -> bool:
+        """An initializer gives an absent tensor its value without asking. Returns whether any has."""
+        if absence.are_absent(self.tensors):
+            return False
+        given = [index for index, tensor in enumerate(self.tensors) if not absence.is_absent(tensor)]
+        for index in given:
+            self.source.store(index)
+            absence.make_absent(self.tensors[index])
+        return bool(given)
+
+
+class _Visit:
+    """What is known of a group's tensors from their arrival on the device until their eviction."""
+
+    def __init__(self, source: Source, buffers: list[Tensor]) -> None:
+        self._source, self._buffers = source, buffers
+        self._stamps = self._first_stamps = tensors.stamps(source.tensors)
+        self._written: set[int] = set()
+        self._unchanged: dict[int, np.ndarray] = {}  # of those that may be written with no trace
+
+    def expect(self, index: int, effect: Effect) -> None:
+        if effect is Effect.WRITES:
+            self._written.add(index)
+            absence.set_blank(self._source.tensors[index], blank=False)
+        elif index not in self._unchanged and index not in self._written:
+            self._unchanged[index] = self._source.unchanged_bytes(index)
+
+    def changed(self) -> set[int]:
+        stamps = tensors.stamps(self._source.tensors)
+        found = self._written.union(compress(range(len(stamps)), map(ne, stamps, self._stamps)))
+        for index in self._unchanged.keys() - found:
+            if not np.array_equal(self._unchanged[index], self._source.present_bytes(index)):
+                found.add(index)
+        return found
+
+    def renew(self) -> None:
+        """The source and the tensors agree again. The same views of them may still be about."""
+        self._stamps = tensors.stamps(self._source.tensors)
+        self._unchanged = {index: self._source.unchanged_bytes(index) for index in {*self._unchanged, *self._written}}
+        self._written = set()
+
+    def is_viewed(self) -> bool:
+        members = self._source.tensors
+        stamps, first = tensors.stamps(members), self._first_stamps
+        moved = [] if stamps == first else [members[n] for n in range(len(members)) if stamps[n][1] != first[n][1]]
+        owners = sum(map(references.owners_of_memory, self._buffers)) - len(self._buffers)
+        return owners > len(members) - len(moved) or any(map(references.is_viewed, moved))

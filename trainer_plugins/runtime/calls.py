@@ -1,0 +1,143 @@
+"""Keeps groups on the device while their layers run forward.
+
+A call holds the groups of its layer's plan, and any other that its code touches. When it returns it hands them to
+`BackwardHolds`, which fetches them again when their turn comes.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import paddle
+from paddle.nn import Layer
+
+from trainer_plugins.compat import backward, hook_errors, layers, saved_hooks, turns, versions
+from trainer_plugins.compat.interception import Effect
+from trainer_plugins.groups.group import Group
+from trainer_plugins.groups.registry import Groups
+from trainer_plugins.runtime.backward_holds import UNTIL_THE_STEP, BackwardHolds, savers
+from trainer_plugins.runtime.fetcher import Fetcher
+from trainer_plugins.runtime.layer_plans import LayerPlan, count_users
+from trainer_plugins.runtime.saved_views import SavedViews
+
+
+class Call:
+    def __init__(self, plan: LayerPlan) -> None:
+        self.plan = plan
+        self.used: dict[Group, int | None] = {}  # with the count of savers before it, of a frozen or tied group
+
+
+class Calls:
+    def __init__(self, groups: Groups, fetcher: Fetcher, before_forward: Callable[[], None]) -> None:
+        """`before_forward` is called when a layer is called with none running, and no backward pass either."""
+        self.running: list[Call] = []  # the outermost first
+        self.backward = BackwardHolds(groups, fetcher)
+        self.twins: dict[int, Group] = {}  # further Python objects for a group's tensors, by `id`
+        self._groups, self._fetcher, self._before_forward = groups, fetcher, before_forward
+        self._plans: dict[Layer, LayerPlan] = {}
+        self._roots: list[Layer] = []
+        self._tied: set[Group] = set()
+        self._viewing: set[type] = set()  # kinds of layer whose graphs have saved views of a weight
+
+    def follow(self, roots: list[Layer], plans: dict[Layer, LayerPlan]) -> None:
+        self._roots, self._plans = roots, plans
+        self._tied = {group for group, users in count_users(plans.values()).items() if users > 1}
+        for group in self._groups:
+            group.is_shared = group in self._tied and len(group.tensors) > 1
+
+    def around(self, layer: Layer, original: Callable[..., Any], /, *inputs: Any, **options: Any) -> Any:
+        """Stands in for a call of the layer."""
+        if not paddle.in_dynamic_mode():  # `to_static` is tracing it
+            return original(*inputs, **options)
+        if self.running and turns.is_mine():
+            return self._call(layer, original, inputs, options)
+        return turns.taking(hook_errors.delivering, self._outermost, layer, original, inputs, options)
+
+    def use(self, needed: Iterable[Group]) -> None:
+        """The innermost running layer needs them."""
+        call = self.running[-1]
+        if new := [group for group in self._groups.with_companions(needed) if group not in call.used]:
+            is_counted = paddle.is_grad_enabled()
+            for group in new:
+                group.holders.add(call)
+                is_early = is_counted and (group in self._tied or group.tensors[0].stop_gradient)
+                call.used[group] = savers(group) if is_early else None
+            self._fetcher.for_pass(new, backward=backward.is_running())
+
+    def end_step(self) -> None:
+        """No graph that exists will run with the weights as they are."""
+        self.backward.clear()
+        for group in self._fetcher.present:
+            group.holders -= {UNTIL_THE_STEP, *(holder for holder in group.holders if type(holder) is Call)}
+
+    def _outermost(self, layer: Layer, original: Callable[..., Any], inputs: tuple, options: dict[str, Any]) -> Any:
+        is_forward = not backward.is_running()
+        self.running.clear()
+        if is_forward:
+            self.backward.clear()
+            self._before_forward()
+        else:
+            self.backward.before_recomputation()
+        try:
+            outputs = self._call(layer, original, inputs, options)
+        finally:
+            self.running.clear()
+        if is_forward and layer in self._roots:
+            self._fetcher.evict_unused()
+            self._fetcher.end_pass()
+            self._fetcher.peers.end_pass()
+        return outputs
+
+    def _call(self, layer: Layer, original: Callable[..., Any], inputs: tuple, options: dict[str, Any]) -> Any:
+        if (plan := self._plans.get(layer)) is None:
+            return original(*inputs, **options)
+        call, depth = Call(plan), len(self.running)
+        try:
+            self.running.append(call)
+            self.use(plan.groups)
+            for identity in plan.exposed:
+                if group := self._groups.by_tensor.get(identity):
+                    group.expect(group.member(identity), Effect.SHARES)
+            if type(layer) in self._viewing and paddle.is_grad_enabled():
+                saver = SavedViews(self._groups, self._fetcher, call.used)
+                outputs = saved_hooks.around(saver, partial(original, *inputs, **options), is_first=True)
+            else:
+                outputs = original(*inputs, **options)
+            del self.running[depth:]
+            self._returned(call, [inputs, options], outputs)
+        finally:
+            del self.running[depth:]
+            for group in call.used:
+                group.holders.discard(call)
+        self._evict(call)
+        return outputs
+
+    def _returned(self, call: Call, inputs: object, outputs: object) -> None:
+        results = layers.results_in(outputs)
+        # The layer may have returned a weight itself.
+        if returned := [*self._groups.of(results), *filter(None, map(self.twins.get, map(id, results)))]:
+            self._use_outside(returned)
+        if not (call.used and paddle.is_grad_enabled()):
+            return
+        if backward.is_running():
+            self.backward.hold_recomputed(call.used)
+        for group in () if results else call.used:  # they are in an object that we cannot look into
+            group.holders.add(UNTIL_THE_STEP)
+        nodes = {group: None if before is None else savers(group) - before for group, before in call.used.items()}
+        # An auxiliary loss that the layer keeps leads back to its weights as an output does.
+        further = [*layers.kept_by(call.plan.inner), *layers.attributes_of(outputs)]
+        self.backward.watch(nodes, layers.tensors_in(inputs), [*results, *further])
+
+    def _use_outside(self, needed: list[Group]) -> None:
+        if self.running:
+            return self.use(needed)
+        for group in needed:
+            group.holders.add(UNTIL_THE_STEP)
+        self._fetcher.for_pass(self._groups.with_companions(needed), backward=backward.is_running())
+
+    def _evict(self, call: Call) -> None:
+        if leaving := [group for group in call.used if not (group.is_shared or group.holders)]:
+            self._fetcher.evict_unused()
+            stays = any([group.is_present and group.is_viewed() for group in leaving])
+            if stays and paddle.is_grad_enabled() and not versions.is_paddle_2():
+                self._viewing.add(type(call.plan.layer))

@@ -1,0 +1,130 @@
+"""Brings groups to the device when they are needed, prefetches those that come next, and evicts the unused."""
+
+from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
+
+from trainer_plugins.compat import devices
+from trainer_plugins.groups.group import Group, State
+from trainer_plugins.groups.registry import Groups
+from trainer_plugins.log import size_text
+from trainer_plugins.memory.room import Room
+from trainer_plugins.planning.depths import ahead
+from trainer_plugins.runtime.forecast import Forecast
+
+_IN_A_PASS = "Add --offload_activations or --recompute, or use a smaller batch."
+_FOR_THE_USER = "Each weight that your code refers to stays on the device: keep `weight.cpu()` or its name instead."
+
+
+class Peers(Protocol):
+    """Whoever a source needs, and who may need this process in turn."""
+
+    def batch(self) -> AbstractContextManager[None]:
+        """The fetches that start inside are asked for together."""
+        return nullcontext()
+
+    def touching(self, what: str) -> AbstractContextManager[None]:
+        """Inside, a fetch is for the user's code, of which the peers may know nothing."""
+        return nullcontext()
+
+    def end_pass(self) -> None:
+        return
+
+
+class Alone(Peers):
+    pass
+
+
+class Fetcher:
+    """It decides nothing about how long a group stays: whoever needs one puts itself among the group's `holders`."""
+
+    def __init__(self, groups: Groups) -> None:
+        self.peers: Peers = Alone()
+        self.present: dict[Group, None] = {}  # it may also list some that have left since
+        self._groups, self._room = groups, Room()
+        self._loading: dict[Group, None] = {}
+        self._forecast, self._ahead = Forecast[Group](), 0
+
+    def forget(self) -> None:
+        """The groups have changed."""
+        self._cancel()
+        self._forecast, self._ahead = Forecast(), 0
+
+    def for_pass(self, needed: list[Group], *, backward: bool) -> None:
+        self.evict_unused()
+        if missing := [group for group in needed if not group.is_present]:
+            self._forecast.note(missing, backward=backward)
+            self._ahead = self._ahead or ahead([group.source.size for group in self._groups])
+            coming, room = [], self._ahead
+            for group in self._forecast.coming():
+                if room <= 0:
+                    break
+                coming.append(group)
+                room -= group.source.size
+            with devices.stage("fetch weights"):
+                self._cancel(keep={*missing, *coming})
+                self._bring(missing, coming, _IN_A_PASS)
+
+    def for_user(self, needed: Group, name: str) -> None:
+        if not needed.is_present:
+            with self.peers.touching(name):
+                self._bring([needed], [], _FOR_THE_USER)
+
+    def evict_unused(self, groups: Iterable[Group] = ()) -> None:
+        """A group that is viewed stays: the view keeps its memory anyway, and may yet be written to."""
+        self.present.update(dict.fromkeys(groups))
+        for group in [group for group in self.present if not group.holders and group.state is not State.BORROWED]:
+            if group.is_present and group in self._groups:
+                if group.is_viewed():
+                    continue
+                group.evict()
+            del self.present[group]
+
+    def end_pass(self) -> None:
+        self._forecast.end_pass()
+        self._cancel()
+
+    def _cancel(self, keep: Collection[Group] = ()) -> None:
+        for group in [group for group in self._loading if group not in keep]:
+            group.cancel()
+            del self._loading[group]
+
+    def _bring(self, needed: list[Group], coming: list[Group], remedy: str) -> None:
+        urgent = [group for group in needed if group.state is State.EVICTED]
+        early = [group for group in dict.fromkeys(coming) if group.state is State.EVICTED and group not in urgent]
+        if urgent or early:
+            self._prefetch(urgent, self._with_room(early, beside=urgent), remedy)
+        for group in needed:
+            self.present[group] = None
+            group.wait()
+            self._loading.pop(group, None)
+
+    def _prefetch(self, urgent: list[Group], early: list[Group], remedy: str) -> None:
+        self._loading.update(dict.fromkeys([*urgent, *early]))
+        with self.peers.batch():
+            for group in urgent:
+                try:
+                    group.prefetch()
+                except MemoryError as error:
+                    raise _no_room(group, remedy) from error
+            with self._room.optional():
+                for group in early:
+                    group.prefetch()
+
+    def _with_room(self, coming: list[Group], beside: list[Group]) -> list[Group]:
+        """The first of those `coming` that fit. The rest can wait until they are needed.
+
+        It counts before any starts, because a fetch from other ranks takes its memory only when the batch ends.
+        """
+        size = sum([group.source.size for group in (*beside, *coming)])
+        while coming and not self._room.has(size):
+            size -= coming.pop().source.size
+        return coming
+
+
+def _no_room(group: Group, remedy: str) -> MemoryError:
+    others = f" and {len(group.tensors) - 1} more tensors" * (len(group.tensors) > 1)
+    return MemoryError(
+        f"The device has no room for {group.tensors[0].name}{others}, of {size_text(group.source.size)}, beside the "
+        f"{size_text(devices.live_bytes())} that it holds. {remedy}"
+    )

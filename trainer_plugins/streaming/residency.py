@@ -1,0 +1,172 @@
+"""All that one model, or several that share tensors, needs in order to run with its weights off the device."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from paddle.nn import Layer
+
+from trainer_plugins.access.weight_access import WeightAccess
+from trainer_plugins.compat import backward, exports, interception, layer_hooks, layers
+from trainer_plugins.compat.outline import Outline
+from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.converters import lookups
+from trainer_plugins.groups.group import Group, Source
+from trainer_plugins.groups.registry import Groups
+from trainer_plugins.patches import Patches
+from trainer_plugins.runtime import layer_plans
+from trainer_plugins.runtime.calls import Calls
+from trainer_plugins.runtime.fetcher import Fetcher
+
+
+class Residency:
+    """It owns the groups, and puts the hooks on the layers. After any change to its groups, call `include`."""
+
+    def __init__(self) -> None:
+        self.groups = Groups()
+        self.fetcher = Fetcher(self.groups)
+        self.roots: list[Layer] = []
+        self._calls = Calls(self.groups, self.fetcher, self._before_forward)
+        self.access = WeightAccess(self.groups, self.fetcher, self._calls, self._hook_every_layer)
+        self.access.residency = self  # type: ignore[attr-defined]  # a tensor knows only its keeper
+        self._hooks = _Hooks(self._calls, self.access)
+        self._layers: list[Layer] = []
+        self._structure: list[int] = []
+        self._limit, self._hooks_every_layer = 0, False
+        backward.watch()
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Residency | None":
+        return getattr(interception.keeper_of(tensor), "residency", None)
+
+    def add(self, source: Source) -> Group:
+        """The source has the values of its tensors, which leave any group that they were in, and the device."""
+        for tensor in source.tensors:
+            if id(tensor) in self.groups.by_tensor:
+                self._forget(self.groups.split_off(tensor))
+            interception.keep_values(tensor, self.access)
+        self.fetcher.forget()
+        return self.groups.add(source)
+
+    def remove(self, group: Group) -> None:
+        """The caller gives the tensors their values."""
+        self._forget(group)
+        for tensor in group.tensors:
+            self._calls.backward.forget(tensor)
+            interception.keep_values(tensor, None)
+
+    def absorb(self, other: "Residency") -> None:
+        other.settle()
+        roots = list(other.roots)
+        other.release()
+        for group in other.groups:
+            if group.is_present:
+                group.evict()
+            self.add(group.source)
+        self.include(*roots)
+
+    def regroup(self, limit: int) -> None:
+        """Joins the tensors from the host in groups of at most `limit` bytes. Their homes move."""
+        self.settle()
+        self._limit, outline = limit, Outline(self.roots)
+        alone = set(map(id, lookups.tables(outline.layers, self.groups).values()))
+        self.groups.regroup(layer_plans.host_groups(outline, self.groups, limit, alone))
+        self.fetcher.forget()
+        self.include()
+
+    def include(self, *roots: Layer) -> None:
+        """Serves these models too, and looks anew at what each layer uses."""
+        below = {layer for root in roots for layer in layers.eager_layers(root) if layer is not root}
+        self.roots = [root for root in dict.fromkeys([*self.roots, *roots]) if root not in below]
+        outline = Outline(self.roots)
+        tables = lookups.tables(outline.layers, self.groups)
+        plans = layer_plans.plan_layers(outline, self.groups, self._limit, tables, everywhere=self._hooks_every_layer)
+        self._calls.follow(self.roots, plans)
+        self._hooks.place(outline.layers, plans, {layer: partial(lookups.around, self.groups) for layer in tables})
+        self._layers, self._structure = outline.layers, layers.structure(outline.layers)
+        self.access.follow(outline.layers)
+
+    def watch(self, layer: Layer) -> None:
+        """For a layer that is still being built: reading one of its tensors fetches it."""
+        self._hooks.watch(layer)
+
+    def settle(self) -> None:
+        """The passes are over. Groups that other code still refers to stay, and `refresh` brings them up to date."""
+        self._calls.end_step()
+        self.fetcher.end_pass()
+        self.access.loans.returned.clear()
+        self.access.loans.end_unused()
+        self.fetcher.evict_unused()
+        for group in self.groups:
+            group.keep_changes()
+
+    def refresh(self) -> None:
+        """The step has changed the sources."""
+        self.fetcher.evict_unused([group for group in self.groups if group.is_present])
+        for group in self.fetcher.present:
+            group.refresh()
+        self.fetcher.peers.end_pass()
+
+    def release(self) -> None:
+        """Takes the hooks off, once nothing is left to fetch."""
+        self._hooks.undo()
+        self.roots, self._layers, self._structure = [], [], []
+        self._calls.follow([], {})
+        self.access.follow(())
+
+    def _forget(self, group: Group) -> None:
+        self.fetcher.forget()
+        self.access.loans.end(group)
+        self.groups.remove(group)
+
+    def _before_forward(self) -> None:
+        if layers.structure(self._layers) != self._structure:
+            self.include()
+        self.access.sweep()
+
+    def _hook_every_layer(self) -> None:
+        if not self._hooks_every_layer:
+            self._hooks_every_layer = True
+            self.include()
+
+
+class _Hooks:
+    """Every layer's attributes and state dicts are watched. Only a layer with a plan has its calls wrapped."""
+
+    def __init__(self, calls: Calls, access: WeightAccess) -> None:
+        self._calls, self._access = calls, access
+        self._watched: dict[Layer, Patches] = {}
+        self._wrapped: dict[Layer, Patches] = {}
+        self._converters: dict[Layer, Callable[..., Any]] = {}
+
+    def place(
+        self, found: Iterable[Layer], planned: Iterable[Layer], converters: dict[Layer, Callable[..., Any]]
+    ) -> None:
+        """A converter gets a layer, what would run it, and the call's arguments."""
+        eager = dict.fromkeys(found)
+        for layer in [layer for layer in self._watched if layer not in eager or layers.is_compiled(layer)]:
+            self._watched.pop(layer).undo()  # `to_static` must not trace them
+        for layer in eager:
+            self.watch(layer)
+        for layer in self._wrapped.keys() - set(planned):
+            self._wrapped.pop(layer).undo()
+        for layer in set(planned) - self._wrapped.keys():
+            self._wrapped[layer] = Patches()
+            layer_hooks.around_call(layer, partial(self._around, layer), self._wrapped[layer])
+        self._converters = converters
+
+    def watch(self, layer: Layer) -> None:
+        if layer not in self._watched:
+            patches = self._watched[layer] = Patches()
+            if not layers.is_compiled(layer):
+                layer_hooks.watch_attributes(layer, self._access.hand_out, self._access.list_out, patches)
+            layer_hooks.watch_state_dict(layer, self._access.hand_out_entry, patches)
+            exports.from_the_host(layer, patches)
+
+    def undo(self) -> None:
+        self.place((), (), {})
+
+    def _around(self, layer: Layer, original: Callable[..., Any], /, *inputs: Any, **options: Any) -> Any:
+        if converter := self._converters.get(layer):
+            original = partial(converter, layer, original)
+        return self._calls.around(layer, original, *inputs, **options)
