@@ -10,12 +10,14 @@ from trainer_plugins import intact
 from trainer_plugins.access import whole
 from trainer_plugins.callbacks.auto_dp import AutoDPCallback
 from trainer_plugins.callbacks.base import StepCallback, wrapping
+from trainer_plugins.callbacks.offload_activations import ActivationsCallback
 from trainer_plugins.compat import (
     callers,
     checkpoints,
     collectives,
     fleet,
     flex_checkpoints,
+    grads,
     saves,
     streaming,
     trainers,
@@ -39,6 +41,9 @@ class TrainerMixin:
 
     def _uses_plugins(self) -> bool:
         return any(isinstance(callback, StepCallback) for callback in self.callback_handler.callbacks)
+
+    def _uses_any_flag(self) -> bool:
+        return any(isinstance(one, StepCallback | ActivationsCallback) for one in self.callback_handler.callbacks)
 
     @overriding
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -72,6 +77,8 @@ class TrainerMixin:
             better = (run and whole.explain(error)) or lack_of_room.explain(error, self, run or None)
             if run and not run.parallel:  # that would wait for ranks which may be gone
                 run.finish()
+            if self._uses_any_flag() and not (run and run.parallel):
+                _forget_partial_gradients(self.model)
             if better:
                 raise better from error
             raise
@@ -107,3 +114,9 @@ class TrainerMixin:
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         with streaming.writing(self) if self._uses_plugins() else nullcontext():
             super().save_model(*args, **kwargs)  # type: ignore[misc]
+
+
+def _forget_partial_gradients(model: Layer) -> None:
+    """The stock trainer begins without clearing them, so its first step would add those of the interrupted one."""
+    for param in model.parameters():
+        grads.clear(param, set_to_zero=True)

@@ -143,7 +143,9 @@ def test_an_export_needs_no_room_for_the_weights(tmp_path, compiled):
 
     ids, spec = paddle.arange(8).reshape([2, 4]), [paddle.static.InputSpec([None, None], "int64")]
     model = build()
-    _, optimizer = trainer_plugins.offload(model, paddle.optimizer.AdamW(parameters=model.parameters()), parameters=True)
+    _, optimizer = trainer_plugins.offload(
+        model, paddle.optimizer.AdamW(parameters=model.parameters()), parameters=True
+    )
     model(ids).mean().backward()
     optimizer.step()
     model.eval()

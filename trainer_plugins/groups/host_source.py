@@ -1,7 +1,6 @@
 """The host as the source of a group: one upload brings all its tensors."""
 
 from itertools import pairwise
-from operator import attrgetter, is_
 
 import numpy as np
 
@@ -10,7 +9,6 @@ from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.groups.group import Loaded, Pending, Run, Source
 from trainer_plugins.groups.host_copy import HostCopy, follows
 from trainer_plugins.memory.link import Transfer
-
 
 
 class _Upload(Pending[Loaded]):
