@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from threading import get_ident
 from typing import TypeVar
 
 import paddle
@@ -49,9 +50,9 @@ class WeightAccess(ValueKeeper):
     def hand_out(self, identity: int) -> None:
         """Other code is about to get the tensor with this `id`, and may give it to any operator."""
         if (group := self._groups.by_tensor.get(identity)) is not None:
-            running = self._calls.running
-            is_ordinary = running and group in running[-1].used and running[-1].plan.is_stock and turns.is_mine()
-            if not is_ordinary and paddle.in_dynamic_mode():
+            running = self._calls.running[-1:]  # another thread may be changing the list
+            is_ordinary = running and group in running[-1].used and running[-1].plan.is_stock
+            if not (is_ordinary and running[-1].thread == get_ident()) and paddle.in_dynamic_mode():
                 turns.taking(self._hand_out, identity)
 
     def hand_out_entry(self, identity: int) -> None:

@@ -4,10 +4,11 @@ import ctypes
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import paddle
+from paddle.base.framework import _current_expected_place_
 from paddle.profiler.utils import RecordEvent, in_profiler_mode
 
 from trainer_plugins import dtypes, pools
@@ -21,12 +22,19 @@ _thread = threading.local()
 
 def kind() -> str:
     """For example "cpu", "gpu" or "npu"."""
-    return paddle.get_device().split(":")[0]
+    return _named(str(_current_expected_place_()))[0]
+
+
+@cache
+def _named(place: str) -> tuple[str, int]:
+    """Of the current place. `paddle.get_device` takes several times as long as this look-up."""
+    name, _, index = paddle.get_device().partition(":")
+    return name, int(index or 0)
 
 
 def number() -> int:
     """Among the devices of its kind, which is not the CPU."""
-    return int(paddle.get_device().split(":")[1])
+    return _named(str(_current_expected_place_()))[1]
 
 
 @contextmanager

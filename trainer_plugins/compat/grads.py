@@ -1,8 +1,6 @@
 """A parameter's gradient, wherever Paddle keeps it, and the operators that measure one. No keeper hears of these."""
 
-import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import paddle
@@ -34,7 +32,7 @@ def read(params: Sequence[Tensor], *, main: bool) -> list[Tensor | None]:
 
 
 def of(param: Tensor) -> Tensor | None:
-    gradient = vars(param)["main_grad"] if has_main_grad(param) else _own_gradient(param)
+    gradient = vars(param)["main_grad"] if "main_grad" in vars(param) else _own_gradient(param)
     if gradient is None or gradient._is_initialized():
         return gradient
     if not gradient.is_dist():
@@ -78,17 +76,10 @@ def unbind(param: Tensor) -> None:
 def before_accumulation(params: Sequence[Tensor], method: Callable[[int, Tensor | None], None]) -> list[Any]:
     """Calls `method` with a parameter's index and its finished gradient, before that is added. Returns the handles.
 
-    The method is held weakly: Python cannot collect a cycle that passes through Paddle's hooks.
+    The gradient may be None, or have no values. The method is held weakly.
     """
-    reference = weakref.WeakMethod(method)
-
-    @hook_errors.noting
-    def call(index: int, gradient: Tensor | None) -> None:
-        if hook := reference():
-            with paddle.no_grad():
-                hook(index, gradient if gradient is not None and gradient._is_initialized() else None)
-
-    return [_register(param, partial(call, index)) for index, param in enumerate(params)]
+    hook = hook_errors.of_method(method, has_result=True)
+    return [_register(param, hook(index)) for index, param in enumerate(params)]
 
 
 def on_gradient(tensor: Tensor, hook: Callable[[Tensor], None]) -> None:
@@ -118,16 +109,10 @@ def after_accumulation(params: Sequence[Tensor], method: Callable[[int], None], 
 
     These hooks cannot be removed. They fall silent when the method's object is gone.
     """
-    reference = weakref.WeakMethod(method)
-
-    def call(index: int) -> None:
-        if hook := reference():
-            with paddle.no_grad():
-                hook(index)
-
     backward.watch()
+    hook = hook_errors.of_method(method, has_result=False)
     for index, param in zip(keys or range(len(params)), params, strict=True):
-        param._register_backward_hook(hook_errors.without_result(partial(call, index)))
+        param._register_backward_hook(hook(index))
 
 
 def squared_norm(gradient: Tensor) -> Tensor:

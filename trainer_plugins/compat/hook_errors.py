@@ -17,10 +17,12 @@ import ctypes
 import re
 import sys
 import threading
+import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
-import paddle
+from trainer_plugins.compat import modes
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -53,21 +55,37 @@ def noting(hook: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-def without_result(hook: Callable[[], None]) -> Callable[[], None]:
-    """For a hook whose failure Paddle would not notice."""
+def of_method(method: Callable[..., None], *, has_result: bool) -> Callable[[int], Callable[..., None]]:
+    """Makes, for each number, a hook that calls `method(number, ...)` with gradients off.
 
-    def call() -> None:
-        if not _thread.errors:
-            hook()
+    The method is held weakly: Python cannot collect a cycle that passes through Paddle's hooks. Without `has_result`,
+    the hook is of the kind whose failure Paddle would not notice.
+    """
+    owner, function = weakref.ref(method.__self__), method.__func__  # type: ignore[attr-defined]
 
-    return _WithoutResult(call)
+    def call(number: int, *args: object) -> None:
+        errors, had_gradients = _thread.errors, modes.has_gradients()
+        try:
+            if errors:
+                raise errors[0]
+            if (found := owner()) is not None:
+                modes.set_gradients(False)
+                function(found, number, *args)
+        except BaseException as error:
+            if errors is not None:
+                errors.append(error)
+            raise
+        finally:
+            modes.set_gradients(had_gradients)
+
+    return lambda number: partial(call, number) if has_result else _WithoutResult(partial(call, number))
 
 
 def delivering(original: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Calls `original`, in which hooks of ours may run. See Note [Errors in hooks]."""
     if type(sys.unraisablehook) is not _Catcher:
         sys.unraisablehook = _Catcher(sys.unraisablehook)
-    outer, had_gradients = _thread.errors, paddle.is_grad_enabled()
+    outer, had_gradients = _thread.errors, modes.has_gradients()
     errors = [] if outer is None else outer
     try:
         _thread.errors = errors
@@ -76,7 +94,7 @@ def delivering(original: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T
             raise errors[0]
         return result
     except BaseException as error:
-        paddle.set_grad_enabled(had_gradients)
+        modes.set_gradients(had_gradients)
         first = errors[0] if errors else _struck_at_the_start(error)
         errors.clear()
         if first is error:

@@ -46,7 +46,7 @@ def has_forward(layer: Layer) -> bool:
 
 def is_stock(layer: Layer) -> bool:
     """Whether only Paddle's or a trainer's code runs when it is called, that of its sublayers aside."""
-    kind = type(layer)
+    kind: Any = type(layer)
     return (
         _is_stock_class(kind, kind.forward) and not is_foreign(layer, "forward") and not layer_hooks.has_foreign(layer)
     )

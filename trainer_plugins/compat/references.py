@@ -19,12 +19,12 @@ def _word(address: int) -> int:
 
 def native(wrapper: object) -> int:
     """The C++ object behind one of Paddle's Python objects. For a `Tensor` that is its `DenseTensor`."""
-    return _word(id(wrapper) + object.__basicsize__)
+    return ctypes.c_size_t.from_address(id(wrapper) + object.__basicsize__).value
 
 
 def _owners(pointer: int) -> int:
     """A shared pointer is the address of its object and that of its counts, which follow a table of methods."""
-    counts = _word(pointer + _WORD)
+    counts = ctypes.c_size_t.from_address(pointer + _WORD).value
     return ctypes.c_int32.from_address(counts + _WORD).value if counts else 0
 
 

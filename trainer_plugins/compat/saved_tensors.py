@@ -6,9 +6,8 @@ from collections import Counter
 from typing import ClassVar, NamedTuple
 
 import paddle
-from paddle.base import core
 
-from trainer_plugins.compat import callers, references, tensors
+from trainer_plugins.compat import callers, modes, references, tensors
 from trainer_plugins.compat.tensors import Tensor
 
 
@@ -132,13 +131,8 @@ def in_form(allocation: Tensor, form: Form) -> Tensor:
 
 
 def _strided(tensor: Tensor, shape: list[int], strides: list[int], first: int) -> Tensor:
-    """Mixed precision would make the view of a converted copy."""
-    level = core._get_amp_attrs()._amp_level
-    try:
-        core._get_amp_attrs()._amp_level = core.AmpLevel.O0
-        return tensors.alias(paddle.as_strided(tensor, shape, strides, first * tensor.element_size()))
-    finally:
-        core._get_amp_attrs()._amp_level = level
+    view = modes.without_casts(paddle.as_strided, tensor, shape, strides, first * tensor.element_size())
+    return tensors.alias(view)
 
 
 def empty(tensor: Tensor) -> None:

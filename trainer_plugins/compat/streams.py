@@ -9,18 +9,19 @@ from typing import TypeAlias
 
 import paddle
 
-from trainer_plugins.compat import devices, native, references, versions
+from trainer_plugins.compat import native, references, versions
 from trainer_plugins.compat.tensors import Tensor
 
 Event: TypeAlias = paddle.device.Event
 Stream: TypeAlias = paddle.device.Stream
 
 _POLL_SECONDS = 5e-5
+_LACKS_STREAMS = paddle.is_compiled_with_xpu() and versions.is_paddle_2()
 _place_of = Tensor.place.__get__
 
 
 def compute_stream() -> Stream:
-    if devices.kind() == "xpu":
+    if _LACKS_STREAMS:
         versions.require_paddle_3("Offload on an XPU")
     return paddle.device.current_stream()
 

@@ -42,7 +42,7 @@ class Taker:
     def take(self, index: int, gradient: Tensor) -> None:
         """Clearing the parameter's `gradient` itself would empty it for a hook or a `PyLayer` that shares it."""
         param = self._params[index]
-        if grads.has_main_grad(param):
+        if "main_grad" in vars(param):
             return grads.unbind(param)
         if self._again:
             Tensor._copy_gradient_from(param, paddle.empty([1], param.dtype))
@@ -53,11 +53,13 @@ class Taker:
                 self.busy = False
         elif gradient.dtype != param.dtype:  # Paddle's `master_grad` has cast it, and the parameter would refuse it
             Tensor._copy_gradient_from(param, paddle.empty([1], param.dtype))
+        elif gradient.is_dense():
+            Tensor._copy_gradient_from(param, tensors.reshaped(gradient, gradient.shape))
         else:
             Tensor._copy_gradient_from(
                 param, meshes.like(gradient, tensors.shaped(gradient, tensors.own_shape(gradient)))
             )
-        grads.unbind(param)
+        Tensor.clear_gradient(param, False)
 
     def release(self) -> None:
         while self._swaps:

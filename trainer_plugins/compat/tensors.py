@@ -9,7 +9,6 @@ import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from functools import cache
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from paddle.base import core, data_feeder, dygraph
 from paddle.base.framework import _current_expected_place
 
 from trainer_plugins import dtypes
+from trainer_plugins.compat import modes
 
 _Dense = getattr(core, "DenseTensor", None) or core.LoDTensor
 
@@ -68,7 +68,7 @@ def own_shape(tensor: Tensor) -> Sequence[int]:
 
 def count(tensor: Tensor) -> int:
     """The number of elements. `Tensor.size` takes fifty times as long."""
-    return math.prod(own_shape(tensor))
+    return math.prod(own_shape(tensor) if tensor.is_dist() else tensor.shape)
 
 
 def size(tensor: Tensor) -> int:
@@ -82,7 +82,7 @@ def view(tensor: Tensor, start: int, length: int, shape: Sequence[int] | None = 
 
 
 def _dense_view(tensor: Tensor, start: int, length: int, shape: Sequence[int] | None) -> Any:
-    flat, tensor = _Dense(), local(tensor)
+    flat, tensor = _Dense(), local(tensor) if tensor.is_dist() else tensor
     flat._share_data_with(Tensor.get_tensor(tensor))
     flat._set_dims([math.prod(tensor.shape)])
     part = flat._slice(start, start + length)
@@ -187,12 +187,20 @@ def empty(length: int, dtype: Any) -> Tensor:
 def joined(values: Sequence[Tensor], starts: Sequence[int]) -> Tensor:
     """A flat copy of contiguous tensors of one type, each from its start on, with zeros between them."""
     parts, end = [], 0
-    for flattened, start in zip(map(_C_ops.view_shape, values, repeat([-1])), starts, strict=True):
+    for tensor, start in zip(values, starts, strict=True):
         if start > end:
-            parts.append(_C_ops.full([start - end], 0.0, flattened.dtype, _current_expected_place()))
-        parts.append(flattened)
-        end = start + flattened.shape[0]
-    return _C_ops.concat(parts, 0)
+            parts.append(_C_ops.full([start - end], 0.0, tensor.dtype, _current_expected_place()))
+        end = start + math.prod(tensor.shape)
+        parts.append(reshaped(tensor, [end - start]))
+    return modes.without_casts(_C_ops.concat, parts, 0)
+
+
+def reshaped(tensor: Tensor, shape: list[int]) -> Tensor:
+    """`shaped` for a plain tensor that is dense and contiguous, in a third of the time."""
+    result = core.eager.Tensor.__new__(core.eager.Tensor)
+    tensor._share_buffer_to(result)
+    result.get_tensor()._set_dims(shape)
+    return result
 
 
 def share(tensor: Tensor, source: Tensor) -> None:

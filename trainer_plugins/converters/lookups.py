@@ -1,6 +1,5 @@
 """A large embedding on the host sends up only the rows that a batch names, and takes down only their gradient."""
 
-import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -49,16 +48,15 @@ def _forward(groups: Groups, layer: Layer, original: Callable[[Tensor], Tensor],
 
 
 def _with_gradient(rows: Tensor, copy: HostCopy, numbers: np.ndarray) -> Tensor:
-    """Paddle never frees a `PyLayer`'s context, so that refers to nothing. A hook does, which goes with the graph."""
-    contexts, send = [], hook_errors.noting(partial(_gradient_of_table, copy, numbers))
+    contexts = []
 
     def begin(context: PyLayerContext) -> Tensor:
-        context.send = weakref.ref(send)
+        context.send = hook_errors.noting(partial(_gradient_of_table, copy, numbers))
         contexts.append(context)
         return rows
 
     output = _Rows.apply(copy.tensor, begin)
-    py_layers.make_repeatable(output, contexts.pop(), keeping=send)
+    py_layers.make_repeatable(output, contexts.pop())
     return output
 
 
@@ -78,4 +76,4 @@ class _Rows(PyLayer):
 
     @staticmethod
     def backward(context: PyLayerContext, gradient: Tensor) -> Tensor | None:
-        return context.send()(gradient)
+        return context.send(gradient)

@@ -43,7 +43,7 @@ class Expected:
         return grads.read(self.params, main=self.main)
 
     def fits(self, gradient: Tensor | None) -> bool:
-        return gradient is not None and _form(gradient) == self.form
+        return gradient is not None and gradient._is_initialized() and _form(gradient) == self.form
 
     def check(self, found: Sequence[Tensor | None], indices: Iterable[int]) -> None:
         if self.form != SPARSE:

@@ -61,9 +61,9 @@ class HostSums(Sums):
         self._measure(span, span)
         self._leaving.add(tensors.count(values), partial(_let_go, [transfer], values))
 
-    def include(self, span: Span) -> None:
-        self._known.add(span)
-        self._current.add(span)
+    def include(self, spans: list[Span]) -> None:
+        self._known.update(spans)
+        self._current.update(spans)
 
     def finish(self) -> None:
         self._packer.flush()
@@ -115,8 +115,7 @@ class HostSums(Sums):
         if not self._current:  # the last step's update may still be reading the sums
             self._link.worker.finish()
         first = spans[0] not in self._current
-        self._known.update(spans)
-        self._current.update(spans)
+        self.include(spans)
         for span in spans:
             self._additions[span] = self._additions.get(span, 0) + 1
         return first

@@ -16,7 +16,7 @@ class Sums(Protocol):
 
     def add(self, span: Span, values: Tensor) -> None: ...
 
-    def include(self, span: Span) -> None:
+    def include(self, spans: list[Span]) -> None:
         """After `finish`: other code is about to write there."""
         return
 

@@ -1,5 +1,7 @@
 """Gradients that leave their parameter as soon as the backward pass has finished them."""
 
+from itertools import compress
+
 import numpy as np
 
 from trainer_plugins.compat import devices, grads, holders, meshes, tensors
@@ -50,8 +52,8 @@ class TakenGradients(Gradients):
 
     def include(self, present: np.ndarray) -> None:
         self.held |= present
-        for index in np.flatnonzero(present) if self.column.whole else ():
-            self.sums.include(self.layout.places[index])
+        if self.column.whole:
+            self.sums.include(list(compress(self.layout.places, present)))
 
     def known_squares(self) -> np.ndarray | None:
         return self.sums.squares()
@@ -165,11 +167,7 @@ class TakenGradients(Gradients):
         self._link.copy(self.column.view(self.layout.places[index]), values)
 
     def _on_gradient(self, index: int) -> None:
-        if not self._released and not self._taker.busy:
-            self._arrive(index)
-
-    def _arrive(self, index: int) -> None:
-        if (gradient := self._taker.find(index)) is not None:
+        if not (self._released or self._taker.busy) and (gradient := self._taker.find(index)) is not None:
             self._take(index, gradient)
 
     def _take(self, index: int, gradient: Tensor) -> None:
@@ -178,9 +176,10 @@ class TakenGradients(Gradients):
                 f"The gradient of {self.params[index].name} is sparse, so it cannot be offloaded or sharded. "
                 "Make it dense, or train without --offload_gradients and at a sharding level of 0."
             )
-        own = meshes.own_gradient(self.params[index], gradient, self.expected.axis)
+        own = meshes.own_gradient(self.params[index], gradient, self.expected.axis) if gradient.is_dist() else gradient
         self.held[index] = self._pending = True
-        values = own.contiguous() if self.expected.fits(own) else own.astype(self.expected.form).contiguous()
+        fits = tensors.dtype_name(own.dtype) == self.expected.form
+        values = own.contiguous() if fits else own.astype(self.expected.form).contiguous()
         self._taker.take(index, gradient)
         self._add(index, values)
         if index in self._inherited:
@@ -190,11 +189,12 @@ class TakenGradients(Gradients):
 
     def _after_adding(self, index: int) -> None:
         """Only on one rank is a gradient still kept by now."""
-        if index in self._loans.kept and self._is_replaced_next(index):
-            self._loans.kept.pop(index)
-        elif index in self._loans.kept:
-            self.sums.finish()
-            self._loans.kept.assign(index, self._read(index))
+        if index in self._loans.kept:
+            if self._is_replaced_next(index):
+                self._loans.kept.pop(index)
+            else:
+                self.sums.finish()
+                self._loans.kept.assign(index, self._read(index))
         self._is_cleared[index] = False
 
     def _is_replaced_next(self, index: int) -> bool:

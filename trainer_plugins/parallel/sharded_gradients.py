@@ -73,8 +73,7 @@ class ShardedGradients(TakenGradients):
     def commit(self) -> None:
         self.sums.forget_squares()
         for index in self._values.edits:
-            for bucket in self.layout.buckets_of[self.layout.places[index].block]:
-                self.sums.include(bucket.share)
+            self.sums.include([bucket.share for bucket in self.layout.buckets_of[self.layout.places[index].block]])
         self._values.commit()
 
     def _read(self, index: int) -> Tensor:
@@ -93,9 +92,9 @@ class ShardedGradients(TakenGradients):
     def _write(self, index: int, values: Tensor) -> None:
         self._values.edits[index] = values
 
-    def _arrive(self, index: int) -> None:
-        super()._arrive(index)
-        if not self._in_pass:
+    def _on_gradient(self, index: int) -> None:
+        super()._on_gradient(index)
+        if not (self._in_pass or self._released or self._taker.busy):
             self._in_pass = True
             backward.at_end(self._end_pass)
 

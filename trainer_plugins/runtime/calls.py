@@ -6,12 +6,13 @@ A call holds the groups of its layer's plan, and any other that its code touches
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 import paddle
 from paddle.nn import Layer
 
-from trainer_plugins.compat import backward, hook_errors, layers, saved_hooks, turns, versions
+from trainer_plugins.compat import backward, hook_errors, layers, modes, saved_hooks, turns, versions
 from trainer_plugins.compat.interception import Effect
 from trainer_plugins.groups.group import Group
 from trainer_plugins.groups.registry import Groups
@@ -23,7 +24,7 @@ from trainer_plugins.runtime.saved_views import SavedViews
 
 class Call:
     def __init__(self, plan: LayerPlan) -> None:
-        self.plan = plan
+        self.plan, self.thread = plan, get_ident()
         self.used: dict[Group, int | None] = {}  # with the count of savers before it, of a frozen or tied group
 
 
@@ -57,7 +58,7 @@ class Calls:
         """The innermost running layer needs them."""
         call = self.running[-1]
         if new := [group for group in self._groups.with_companions(needed) if group not in call.used]:
-            is_counted = paddle.is_grad_enabled()
+            is_counted = modes.has_gradients()
             for group in new:
                 group.holders.add(call)
                 is_early = is_counted and (group in self._tied or group.tensors[0].stop_gradient)
@@ -98,7 +99,7 @@ class Calls:
             for identity in plan.exposed:
                 if group := self._groups.by_tensor.get(identity):
                     group.expect(group.member(identity), Effect.SHARES)
-            if type(layer) in self._viewing and paddle.is_grad_enabled():
+            if type(layer) in self._viewing and modes.has_gradients():
                 saver = SavedViews(self._groups, self._fetcher, call.used)
                 outputs = saved_hooks.around(saver, partial(original, *inputs, **options), is_first=True)
             else:
@@ -117,7 +118,7 @@ class Calls:
         # The layer may have returned a weight itself.
         if returned := [*self._groups.of(results), *filter(None, map(self.twins.get, map(id, results)))]:
             self._use_outside(returned)
-        if not (call.used and paddle.is_grad_enabled()):
+        if not (call.used and modes.has_gradients()):
             return
         if backward.is_running():
             self.backward.hold_recomputed(call.used)
@@ -139,5 +140,5 @@ class Calls:
         if leaving := [group for group in call.used if not (group.is_shared or group.holders)]:
             self._fetcher.evict_unused()
             stays = any([group.is_present and group.is_viewed() for group in leaving])
-            if stays and paddle.is_grad_enabled() and not versions.is_paddle_2():
+            if stays and modes.has_gradients() and not versions.is_paddle_2():
                 self._viewing.add(type(call.plan.layer))

@@ -135,7 +135,8 @@ class GradientAccess(GradientKeeper):
         return scalers.is_scaler(caller) or optimizers.drives(caller, self._optimizer)
 
     def _arrive(self, number: int, _: Tensor | None) -> None:
-        self.before_accumulation(self._params[number])
+        if self._exchange.count > 1 or self._pass is None or not self._pass.is_running:
+            self.before_accumulation(self._params[number])
 
     def _touch(self, param: Tensor) -> None:
         self._settle_for(param.name)
