@@ -7,7 +7,7 @@ from typing import Any
 from paddle.nn import Layer
 
 from trainer_plugins.access.weight_access import WeightAccess
-from trainer_plugins.compat import backward, exports, interception, layer_hooks, layers, sharded_weights
+from trainer_plugins.compat import backward, exports, interception, layer_hooks, layers, sharded_weights, transposes
 from trainer_plugins.compat.outline import Outline
 from trainer_plugins.compat.tensors import Tensor
 from trainer_plugins.converters import lookups
@@ -162,6 +162,7 @@ class _Hooks:
                 layer_hooks.watch_attributes(layer, self._access.hand_out, self._access.list_out, patches)
             layer_hooks.watch_state_dict(layer, self._access.hand_out_entry, patches)
             sharded_weights.watch(layer, self._access.hand_out, patches)
+            transposes.in_save_pretrained(layer, patches)
             exports.from_the_host(layer, patches)
 
     def undo(self) -> None:
