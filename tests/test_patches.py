@@ -8,7 +8,7 @@ from paddlenlp.trainer import Trainer as StockTrainer
 
 import trainer_plugins
 from tests.support import Calls, make_trainer
-from trainer_plugins.patches import Patches, is_foreign
+from trainer_plugins.foundation.patches import Patches, is_foreign
 
 
 def described(owner):

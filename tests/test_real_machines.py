@@ -15,8 +15,9 @@ import pytest
 from tests import emulated_device as emu
 from tests import loops
 from tests.support import SMALL, Calls, assert_close, llama, make_trainer, parameter_count, train
-from trainer_plugins import NpuFlattenCallback, OffloadCallback, host
-from trainer_plugins.compat import probes, scalers, tensors
+from trainer_plugins import NpuFlattenCallback, OffloadCallback
+from trainer_plugins.compat.paddle import probes, scalers, tensors
+from trainer_plugins.foundation import host_limits
 from trainer_plugins.kernels import threads
 from trainer_plugins.memory import host_memory, scratch
 from trainer_plugins.memory.host_memory import Copied, Pins
@@ -131,7 +132,7 @@ def test_threads_follow_quotas_and_bindings(monkeypatch, own, launcher, quota, r
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(launcher if process else own)))
     monkeypatch.setattr(joblib, "cpu_count", lambda: min(own, quota))
     monkeypatch.setenv("PADDLE_LOCAL_SIZE", str(ranks))
-    assert host.thread_count() == expected
+    assert host_limits.thread_count() == expected
 
 
 @pytest.mark.parametrize(
@@ -148,8 +149,8 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, line, files):
     for name, text in (files | {"own": line, "pod/job/memory.max": "max"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(str(text))
-    monkeypatch.setattr(host, "CGROUPS", tmp_path)
-    monkeypatch.setattr(host, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(host_limits, "CGROUPS", tmp_path)
+    monkeypatch.setattr(host_limits, "OWN_CGROUPS", tmp_path / "own")
     with pytest.raises(MemoryError, match=r"4\.00 KiB is available"):
         train(tmp_path, offload_optimizer=True)
 
@@ -169,7 +170,7 @@ def test_a_directory_in_ram_gets_a_warning(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
     train(tmp_path, offload_dir=str(tmp_path / "state"), max_steps=1)
     assert caplog.text.count("is in RAM") == 1
-    assert not host.is_in_memory(str(tmp_path.parent))
+    assert not host_limits.is_in_memory(str(tmp_path.parent))
 
 
 def test_the_disk_needs_room_for_every_rank_of_the_machine(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ import trainer_plugins
 from tests import emulated_device as emu
 from tests.parallel.jobs import Job
 from tests.support import SMALL, Calls, assert_close, llama, make_trainer, outcome, parameter_count, train
-from trainer_plugins.compat import pickles
+from trainer_plugins.checkpoint import pickles
 
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 

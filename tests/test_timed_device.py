@@ -8,7 +8,7 @@ import pytest
 from tests import emulated_device as emu
 from tests import timing
 from tests.parallel.jobs import Job
-from trainer_plugins.compat import collectives, devices
+from trainer_plugins.compat.paddle import collectives, devices
 from trainer_plugins.kernels import add_loop
 from trainer_plugins.memory.link import Link
 

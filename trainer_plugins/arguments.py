@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 from trainer_plugins.callbacks import auto_dp, notices, offload
 from trainer_plugins.callbacks.flatten import NpuFlattenCallback
 from trainer_plugins.callbacks.offload_activations import ActivationsCallback
-from trainer_plugins.compat import packages
-from trainer_plugins.compat.packages import Package
+from trainer_plugins.compat.trainers import packages
+from trainer_plugins.compat.trainers.packages import Package
 from trainer_plugins.flags import Flags, is_null
 from trainer_plugins.planning.placement import check_bucket, check_level
 

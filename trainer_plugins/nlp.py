@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from trainer_plugins.compat import packages
+from trainer_plugins.compat.trainers import packages
 
 _stock = packages.load("paddlenlp")  # first, since the callbacks derive from the imported trainer's class
 

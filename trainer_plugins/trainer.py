@@ -6,26 +6,17 @@ from typing import Any
 
 from paddle.nn import Layer
 
-from trainer_plugins import intact
 from trainer_plugins.access import whole
 from trainer_plugins.callbacks.auto_dp import AutoDPCallback
 from trainer_plugins.callbacks.base import StepCallback, wrapping
 from trainer_plugins.callbacks.offload_activations import ActivationsCallback
-from trainer_plugins.compat import (
-    callers,
-    checkpoints,
-    collectives,
-    fleet,
-    flex_checkpoints,
-    grads,
-    saves,
-    streaming,
-    trainers,
-    versions,
-)
-from trainer_plugins.compat.optimizers import AnyOptimizer
-from trainer_plugins.compat.trainer_types import Arguments
-from trainer_plugins.patches import overriding
+from trainer_plugins.checkpoint import checkpoints, flex_checkpoints, intact, piecewise, resuming
+from trainer_plugins.compat import versions
+from trainer_plugins.compat.paddle import callers, collectives, grads
+from trainer_plugins.compat.paddle.optimizers import AnyOptimizer
+from trainer_plugins.compat.trainers import fleet, saves
+from trainer_plugins.compat.trainers.trainer_types import Arguments
+from trainer_plugins.foundation.patches import overriding
 from trainer_plugins.training import lack_of_room
 from trainer_plugins.training.run import run_of
 
@@ -55,7 +46,7 @@ class TrainerMixin:
             readable = checkpoints.has_whole_optimizer(Path(checkpoint))
             if all(collectives.of_all_ranks(readable)):
                 self._has_checked_weights = True
-                return trainers.load_optimizer_to_host(self, Path(checkpoint))
+                return resuming.load_optimizer_to_host(self, Path(checkpoint))
         load(checkpoint)
 
     @overriding
@@ -68,7 +59,7 @@ class TrainerMixin:
         for callback in self.callback_handler.callbacks:
             if isinstance(callback, AutoDPCallback):
                 callback.check_models(self.model)
-        reading = streaming.reading_best_model(self) if self._uses_plugins() else nullcontext()
+        reading = piecewise.reading_best_model(self) if self._uses_plugins() else nullcontext()
         try:
             with versions.naming_versions(), reading:
                 return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
@@ -99,7 +90,7 @@ class TrainerMixin:
             self._has_checked_weights = True
             return
         fleet.start_on_one_rank()
-        with streaming.reading(self):
+        with piecewise.reading(self):
             load(checkpoint)
 
     @overriding
@@ -107,12 +98,12 @@ class TrainerMixin:
         """Refuses the weights of another model."""
         if not self._uses_plugins():
             return super()._load_from_checkpoint(*args, **kwargs)  # type: ignore[misc]
-        with streaming.reading(self), trainers.checking_weights(self):
+        with piecewise.reading(self), resuming.checking_weights(self):
             super()._load_from_checkpoint(*args, **kwargs)  # type: ignore[misc]
 
     @overriding
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        with streaming.writing(self) if self._uses_plugins() else nullcontext():
+        with piecewise.writing(self) if self._uses_plugins() else nullcontext():
             super().save_model(*args, **kwargs)  # type: ignore[misc]
 
 

@@ -23,8 +23,9 @@ from tests.support import (
     train,
     weights,
 )
-from trainer_plugins import OffloadCallback, TrainingArguments, host
-from trainer_plugins.compat import devices
+from trainer_plugins import OffloadCallback, TrainingArguments
+from trainer_plugins.compat.paddle import devices
+from trainer_plugins.foundation import host_limits
 from trainer_plugins.training.run import run_of
 
 pytestmark = pytest.mark.usefixtures("npu")
@@ -207,7 +208,7 @@ def test_with_little_ram(tmp_path, monkeypatch, has_disk):
         max_steps=2,
         optimizer_bucket_mb=1,
     )
-    monkeypatch.setattr(host, "memory", lambda: host.Memory(2**40, 20 * MIB))
+    monkeypatch.setattr(host_limits, "memory", lambda: host_limits.Memory(2**40, 20 * MIB))
     trainer.train()
     assert (seen[0].directory is not None, seen[0].ratio < 1) == (has_disk, not has_disk)
 

@@ -8,7 +8,7 @@ from paddlenlp.trainer import Trainer as StockTrainer
 from tests import emulated_device as emu
 from tests.support import Calls, assert_close, make_trainer, outcome, partly_frozen, train, weights
 from trainer_plugins import OffloadCallback
-from trainer_plugins.log import size_text
+from trainer_plugins.foundation.log import size_text
 
 BF16 = {"bf16": True, "fp16_opt_level": "O2"}
 FP16 = {"fp16": True, "fp16_opt_level": "O2"}

@@ -2,7 +2,7 @@ import numba
 import numpy as np
 import pytest
 
-from trainer_plugins import dtypes
+from trainer_plugins.foundation import dtypes
 from trainer_plugins.kernels import threads
 from trainer_plugins.kernels.elements import TOKENS, store
 from trainer_plugins.kernels.norm_loop import squared_norms

@@ -13,7 +13,8 @@ from tests import emulated_device as emu
 from tests import loops
 from tests.support import assert_close, llama, outcome, train
 from trainer_plugins import OffloadCallback, on_host
-from trainer_plugins.compat import devices, page_locks, probes, tensors
+from trainer_plugins.compat.native import page_locks
+from trainer_plugins.compat.paddle import devices, probes, tensors
 from trainer_plugins.kernels import threads
 from trainer_plugins.memory import disk, host_memory, relay, room
 from trainer_plugins.memory.host_memory import Copied, Pins

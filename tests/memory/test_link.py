@@ -4,7 +4,7 @@ import paddle
 import pytest
 
 from tests import emulated_device as emu
-from trainer_plugins.compat import devices, tensors
+from trainer_plugins.compat.paddle import devices, tensors
 from trainer_plugins.memory.link import Link
 
 pytestmark = pytest.mark.usefixtures("npu")

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import numpy as np
 
 from tests.pairings import installed
-from trainer_plugins.compat import packages
+from trainer_plugins.compat.trainers import packages
 
 if len(installed.TRAINERS) == 2:
     # paddlenlp imports a function that paddleformers' aistudio-sdk has moved. Without it only paddleformers imports.

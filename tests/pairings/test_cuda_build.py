@@ -12,12 +12,13 @@ import pytest
 
 import trainer_plugins
 from tests.pairings import uses
-from trainer_plugins.compat import catcher, native, streams, tensors
+from trainer_plugins.compat.native import catcher, symbols
+from trainer_plugins.compat.paddle import streams, tensors
 
 # The beginnings of names, and of the files that use them, that this build need not have.
 ELSEWHERE = (
-    "compat/pir.py",  # static programs ask for Paddle 3
-    "compat/saved_tensors.py",  # so do offloaded activations
+    "compat/paddle/pir.py",  # static programs ask for Paddle 3
+    "hooks/saved_tensors.py",  # so do offloaded activations
     "paddle.base.core.dtensor_from_local",  # only for distributed tensors
     "paddle.device.xpu.",
     "paddle.Tensor.main_grad",  # Paddle's Python sets it on instances
@@ -54,9 +55,9 @@ def test_every_name_exists():
 
 
 def test_every_symbol_and_flag_exists():
-    symbols = uses.strings(r"_Z\w+") - {native.SELECT_XPU.symbol} | set(catcher.RUNTIME_SYMBOLS)
-    assert native.COPY.symbol in symbols
-    assert [symbol for symbol in symbols if not catcher.address_of(native.library(), symbol)] == []
+    used = uses.strings(r"_Z\w+") - {symbols.SELECT_XPU.symbol} | set(catcher.RUNTIME_SYMBOLS)
+    assert symbols.COPY.symbol in used
+    assert [symbol for symbol in used if not catcher.address_of(symbols.library(), symbol)] == []
     assert paddle.get_flags(list(uses.strings(r"FLAGS_\w+")))
 
 
@@ -81,7 +82,7 @@ def test_a_copy_takes_the_handle_of_a_cuda_stream():
 
 def test_what_cuda_refuses_is_a_python_error():
     with pytest.raises(RuntimeError, match=r"(?s)could not select the device.*cuda_info\.cc"):
-        native.call(native.SELECT_GPU, 1000)
+        symbols.call(symbols.SELECT_GPU, 1000)
 
 
 def test_a_plain_loop_trains_as_stock_does():

@@ -16,7 +16,7 @@ from tests import emulated_device as emu
 from tests.pairings import installed, runs
 from tests.pairings.runs import arrays, assert_close, outcome, paddle, weights
 from trainer_plugins.__main__ import main
-from trainer_plugins.compat import devices
+from trainer_plugins.compat.paddle import devices
 
 pytestmark = pytest.mark.skipif(
     "paddleformers" not in installed.TRAINERS or "npu" not in installed.DEVICES, reason="needs it, on the device"

@@ -32,7 +32,7 @@ def device(request, tmp_path, monkeypatch):
 
 def has_our_step(seen):
     """A callback that notes the options in force, since a flag that does nothing also gives the stock result."""
-    from trainer_plugins.compat.trainers import TrainerCallback
+    from trainer_plugins.compat.trainers.trainers import TrainerCallback
     from trainer_plugins.training.run import run_of
 
     class Watch(TrainerCallback):

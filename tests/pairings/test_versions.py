@@ -14,7 +14,8 @@ from packaging.requirements import Requirement
 import trainer_plugins
 from tests.pairings import installed, runs
 from tests.pairings.runs import paddle
-from trainer_plugins.compat import packages, versions
+from trainer_plugins.compat import versions
+from trainer_plugins.compat.trainers import packages
 from trainer_plugins.flags import Flags
 
 ROOT = Path(__file__).parents[2]

@@ -18,7 +18,7 @@ from paddlenlp.transformers import Qwen2Config, Qwen2SentenceEmbedding, T5Config
 from tests import emulated_device as emu
 from tests.support import SMALL, assert_close, llama
 from trainer_plugins.__main__ import main
-from trainer_plugins.compat import devices
+from trainer_plugins.compat.paddle import devices
 from trainer_plugins.recipes.command_line import split
 
 SCRIPTS = Path(__file__).parent / "scripts"

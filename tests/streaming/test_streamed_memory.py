@@ -25,8 +25,9 @@ from tests.support import (
     train,
     weights,
 )
-from trainer_plugins import host, on_host
-from trainer_plugins.compat import devices
+from trainer_plugins import on_host
+from trainer_plugins.compat.paddle import devices
+from trainer_plugins.foundation import host_limits
 from trainer_plugins.runtime.stash import Saved
 
 pytestmark = pytest.mark.usefixtures("npu")
@@ -153,7 +154,7 @@ def test_a_model_that_is_not_offloaded_and_does_not_fit(tmp_path):
 
 def test_too_little_host_memory(tmp_path, monkeypatch):
     trainer = make_trainer(tmp_path, partial(built, SMALL), **JOB)
-    monkeypatch.setattr(host, "memory", lambda: host.Memory(2**40, 2**17))
+    monkeypatch.setattr(host_limits, "memory", lambda: host_limits.Memory(2**40, 2**17))
     with pytest.raises(MemoryError, match=r"need 100\.\d+ MiB of host memory, and 12\.\d+ MiB is available"):
         trainer.train()
     with pytest.raises(MemoryError, match=r"needs 256\.00 KiB of host memory, and 128\.00 KiB"):

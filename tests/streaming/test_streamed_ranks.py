@@ -15,7 +15,7 @@ from tests.step.test_uneven_epochs import uneven_epochs
 from tests.streaming.test_streamed_memory import built
 from tests.streaming.test_streamed_training import STREAMED, hosted
 from tests.support import SMALL, Calls, assert_close, llama, make_trainer, outcome, partly_frozen, train, weights
-from trainer_plugins.compat import devices
+from trainer_plugins.compat.paddle import devices
 from trainer_plugins.streaming import placing
 
 CASES = {

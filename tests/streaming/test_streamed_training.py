@@ -27,7 +27,7 @@ from tests.support import (
     weights,
 )
 from trainer_plugins import OffloadCallback, on_host
-from trainer_plugins.compat import absence
+from trainer_plugins.hooks import absence
 from trainer_plugins.memory.link import Link
 from trainer_plugins.streaming import placing
 

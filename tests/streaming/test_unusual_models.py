@@ -16,7 +16,7 @@ import trainer_plugins
 from tests import emulated_device as emu
 from tests.streaming.test_streamed_training import STREAMED, hosted, lazy_device, trained  # noqa: F401
 from tests.support import Calls, array, assert_close, llama, train, weights
-from trainer_plugins.compat import absence, turns
+from trainer_plugins.hooks import absence, turns
 
 WEIGHTS = {"offload_parameters": True, "optimizer_bucket_mb": 0.02}
 

@@ -16,12 +16,13 @@ from typing import TypeVar
 import paddle
 from paddle.nn import Layer
 
-from trainer_plugins.access.weight_loans import WeightLoans
-from trainer_plugins.compat import backward, callers, layers, tensors, turns
-from trainer_plugins.compat.interception import Effect, ValueKeeper
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.access.borrowed_weights import BorrowedWeights
+from trainer_plugins.compat.paddle import callers, layers, tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.groups.group import Group
 from trainer_plugins.groups.registry import Groups
+from trainer_plugins.hooks import backward, turns
+from trainer_plugins.hooks.interception import Effect, ValueKeeper
 from trainer_plugins.runtime.calls import Calls
 from trainer_plugins.runtime.fetcher import Fetcher
 
@@ -31,7 +32,7 @@ T = TypeVar("T")
 class WeightAccess(ValueKeeper):
     def __init__(self, groups: Groups, fetcher: Fetcher, calls: Calls, on_stray_layer: Callable[[], None]) -> None:
         """`on_stray_layer` is called when a layer that has no hooks runs outside the block that stands in for it."""
-        self.loans = WeightLoans()
+        self.borrowed = BorrowedWeights()
         self._groups, self._fetcher, self._calls, self._on_stray_layer = groups, fetcher, calls, on_stray_layer
         self._layers: Iterable[Layer] = ()
         self._holders: Counter[int] = Counter()  # how many of those layers have each parameter, by its `id`
@@ -82,10 +83,10 @@ class WeightAccess(ValueKeeper):
 
     def sweep(self) -> None:
         """Evicts what was borrowed and is no longer referred to."""
-        self.loans.end_unused()
-        if len(self.loans) > 1 and self._layers:
+        self.borrowed.end_unused()
+        if len(self.borrowed) > 1 and self._layers:
             self._count_holders()
-            self.loans.end_unused()
+            self.borrowed.end_unused()
         self._fetcher.evict_unused()
 
     def _around(self, tensor: Tensor, effect: Effect, method: Callable[[], T]) -> T:
@@ -100,7 +101,7 @@ class WeightAccess(ValueKeeper):
             if not running and effect is not Effect.WRITES and group.is_viewed():
                 group.expect(tensor, Effect.SHARES)
             if result is tensor:
-                self.loans.returned.extend([group] * (effect is Effect.READS))
+                self.borrowed.returned.extend([group] * (effect is Effect.READS))
             elif isinstance(result, Tensor) and (effect is Effect.SHARES or tensors.are_one(result, tensor)):
                 self._follow_twin(result, tensor)
             return result
@@ -130,7 +131,7 @@ class WeightAccess(ValueKeeper):
         if not (self._calls.running and self._calls.running[-1].plan.is_stock):
             group.expect(group.member(identity), Effect.SHARES)
         if not self._calls.running:
-            self.loans.hand_out(group, identity)
+            self.borrowed.hand_out(group, identity)
 
     def _touch(self, tensor: Tensor) -> Group:
         group = self._groups.by_tensor[id(tensor)]
@@ -140,12 +141,12 @@ class WeightAccess(ValueKeeper):
                 self._calls.use([group := self._groups.split_off(tensor)])
             return group
         if not group.is_present:
-            if self.loans.is_due:
+            if self.borrowed.is_due:
                 self.sweep()
-            if self.loans.has_large_one:  # code that keeps one weight of each block should pay for no more than that
+            if self.borrowed.has_large_one:  # code that keeps one weight of each block should pay for no more than that
                 group = self._groups.split_off(tensor)
             self._fetcher.for_user(group, tensor.name)
-        self.loans.lend(group)
+        self.borrowed.lend(group)
         return group
 
     def _is_recomputing_with(self, group: Group) -> bool:
@@ -158,4 +159,4 @@ class WeightAccess(ValueKeeper):
         before, self._holders = self._holders, layers.holders(self._layers)
         for identity, count in (self._holders - before).items():
             if group := self._groups.by_tensor.get(identity):
-                self.loans.discount(group, identity, count - (identity not in before))
+                self.borrowed.discount(group, identity, count - (identity not in before))

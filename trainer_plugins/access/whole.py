@@ -6,8 +6,9 @@ from traceback import walk_tb
 
 from paddle.nn import Layer
 
-from trainer_plugins.compat import absence, hook_errors, interception, layers
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import layers
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.hooks import absence, hook_errors, interception
 
 
 def whole(layer_or_parameters: Layer | Tensor | Iterable[Layer | Tensor]) -> AbstractContextManager[None]:

@@ -8,15 +8,17 @@ from paddle.nn import Layer
 
 from trainer_plugins.callbacks import master_gradients
 from trainer_plugins.callbacks.base import StepCallback, with_common_flags
-from trainer_plugins.compat import collectives, fleet, layer_hooks, layers, trainers
-from trainer_plugins.compat.callers import Caller
-from trainer_plugins.compat.optimizers import AnyOptimizer
-from trainer_plugins.compat.tensors import Tensor
-from trainer_plugins.compat.trainer_types import Arguments, Control, State
-from trainer_plugins.log import logger
+from trainer_plugins.compat.paddle import collectives, layers
+from trainer_plugins.compat.paddle.callers import Caller
+from trainer_plugins.compat.paddle.optimizers import AnyOptimizer
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.compat.trainers import fleet, trainers
+from trainer_plugins.compat.trainers.trainer_types import Arguments, Control, State
+from trainer_plugins.foundation.log import logger
+from trainer_plugins.foundation.patches import Patches
+from trainer_plugins.hooks import layer_hooks
 from trainer_plugins.parallel import agreement
 from trainer_plugins.parallel.data_parallel import excluded_parameters
-from trainer_plugins.patches import Patches
 from trainer_plugins.planning.placement import check_level
 from trainer_plugins.training.plain_loop import start_on_ranks
 from trainer_plugins.training.run import Run

@@ -6,14 +6,15 @@ from dataclasses import replace
 from paddle.nn import Layer
 
 from trainer_plugins.callbacks.base import ours
-from trainer_plugins.compat import collectives, devices, layers, optimizers, tensors, versions
-from trainer_plugins.compat.callers import Caller
-from trainer_plugins.compat.optimizers import AnyOptimizer
+from trainer_plugins.compat import versions
+from trainer_plugins.compat.paddle import collectives, devices, layers, optimizers, tensors
+from trainer_plugins.compat.paddle.callers import Caller
+from trainer_plugins.compat.paddle.optimizers import AnyOptimizer
+from trainer_plugins.foundation.sizes import parse_size
 from trainer_plugins.planning import fitting
 from trainer_plugins.planning.compact import EXACT
 from trainer_plugins.planning.fitting import Choices
 from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB, Offload
-from trainer_plugins.sizes import parse_size
 from trainer_plugins.training.auto_fit import AutoFit
 from trainer_plugins.training.run import Run
 

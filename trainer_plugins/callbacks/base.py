@@ -9,12 +9,15 @@ from typing import ClassVar
 from paddle.nn import Layer
 
 from trainer_plugins.callbacks import notices
-from trainer_plugins.compat import fleet, hook_errors, optimizers, trainers, versions
-from trainer_plugins.compat.callers import Caller
-from trainer_plugins.compat.optimizers import AnyOptimizer
-from trainer_plugins.compat.scalers import Scaler
-from trainer_plugins.compat.trainer_types import AnyTrainer, Arguments, Control, State
-from trainer_plugins.compat.trainers import TrainerCallback
+from trainer_plugins.compat import versions
+from trainer_plugins.compat.paddle import optimizers
+from trainer_plugins.compat.paddle.callers import Caller
+from trainer_plugins.compat.paddle.optimizers import AnyOptimizer
+from trainer_plugins.compat.paddle.scalers import Scaler
+from trainer_plugins.compat.trainers import fleet, trainers
+from trainer_plugins.compat.trainers.trainer_types import AnyTrainer, Arguments, Control, State
+from trainer_plugins.compat.trainers.trainers import TrainerCallback
+from trainer_plugins.hooks import hook_errors
 from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB, Placement
 from trainer_plugins.streaming import placing
 from trainer_plugins.training import reporting

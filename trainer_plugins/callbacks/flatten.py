@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainer_plugins.callbacks.base import StepCallback
-from trainer_plugins.compat.trainer_types import Arguments
+from trainer_plugins.compat.trainers.trainer_types import Arguments
 from trainer_plugins.planning.placement import Placement
 
 

@@ -1,8 +1,9 @@
 """Master gradients in fp16, for the flags that leave the optimizer's own step in place."""
 
-from trainer_plugins.compat import scalers, trainers
-from trainer_plugins.compat.trainer_types import Arguments, State
-from trainer_plugins.patches import Patches
+from trainer_plugins.compat.paddle import scalers
+from trainer_plugins.compat.trainers import trainers
+from trainer_plugins.compat.trainers.trainer_types import Arguments, State
+from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.training.run import run_of
 
 

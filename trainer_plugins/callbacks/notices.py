@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
-from trainer_plugins.compat import trainers
-from trainer_plugins.compat.trainer_types import Arguments, Control, State
-from trainer_plugins.compat.trainers import TrainerCallback
-from trainer_plugins.log import logger
+from trainer_plugins.compat.trainers import trainers
+from trainer_plugins.compat.trainers.trainer_types import Arguments, Control, State
+from trainer_plugins.compat.trainers.trainers import TrainerCallback
+from trainer_plugins.foundation.log import logger
 from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB
 
 IMPLYING_OFFLOAD = {

@@ -9,10 +9,12 @@ from paddle.nn import Layer
 
 from trainer_plugins.callbacks import auto_offload
 from trainer_plugins.callbacks.base import StepCallback, ours
-from trainer_plugins.compat import collectives, devices, layer_hooks, trainers
-from trainer_plugins.compat.callers import Caller
-from trainer_plugins.compat.optimizers import AnyOptimizer
-from trainer_plugins.compat.trainer_types import Arguments, Control, State
+from trainer_plugins.compat.paddle import collectives, devices
+from trainer_plugins.compat.paddle.callers import Caller
+from trainer_plugins.compat.paddle.optimizers import AnyOptimizer
+from trainer_plugins.compat.trainers import trainers
+from trainer_plugins.compat.trainers.trainer_types import Arguments, Control, State
+from trainer_plugins.hooks import layer_hooks
 from trainer_plugins.planning.placement import Offload, Placement, expanded
 from trainer_plugins.streaming import placing
 from trainer_plugins.training.auto_fit import AutoFit

@@ -3,12 +3,12 @@
 from paddle.nn import Layer
 
 from trainer_plugins.callbacks import master_gradients
-from trainer_plugins.compat.optimizers import AnyOptimizer
-from trainer_plugins.compat.trainer_types import Arguments, Control, State
-from trainer_plugins.compat.trainers import TrainerCallback
-from trainer_plugins.log import logger
+from trainer_plugins.compat.paddle.optimizers import AnyOptimizer
+from trainer_plugins.compat.trainers.trainer_types import Arguments, Control, State
+from trainer_plugins.compat.trainers.trainers import TrainerCallback
+from trainer_plugins.foundation.log import logger
+from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.memory.link import Link
-from trainer_plugins.patches import Patches
 from trainer_plugins.runtime.activations import offload_activations
 from trainer_plugins.training.run import run_of
 

@@ -14,7 +14,7 @@ from trainer_plugins.commands import static_run, trainer_run
 from trainer_plugins.commands.cases import Case
 from trainer_plugins.commands.runs import Run, Unavailable
 from trainer_plugins.commands.verdicts import CRASHED, DIFFERENT, SAME, SKIPPED, Row
-from trainer_plugins.compat.collectives import Ranks
+from trainer_plugins.compat.paddle.collectives import Ranks
 
 _TIME_LIMIT = 300  # seconds for one feature; a rank whose peer has failed would otherwise wait for ever
 _WORST_FIRST = (CRASHED, DIFFERENT, SKIPPED, SAME)

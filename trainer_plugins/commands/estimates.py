@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from trainer_plugins import dtypes
 from trainer_plugins.commands.modes import Mode
 from trainer_plugins.commands.shapes import Shape
+from trainer_plugins.foundation import dtypes
 from trainer_plugins.planning import footprint
 from trainer_plugins.planning.activation_sizes import Activations, activations
 from trainer_plugins.planning.depths import ahead
@@ -36,6 +36,7 @@ class Job:
     ranks: int
     accumulation: int
     bucket_mb: float
+    room: int | None = None  # the device's memory
     directory: str
     state_bits: int
     lora_rank: int | None
@@ -62,7 +63,7 @@ class Job:
     def estimate(self, mode: Mode) -> Estimate:
         offload = replace(self.offload(mode), activations=False)
         placement = mode.placement(
-            offload, ranks=self.ranks, bucket_mb=self.bucket_mb, accumulates=self.accumulation > 1
+            offload, ranks=self.ranks, bucket_mb=self.bucket_mb, accumulates=self.accumulation > 1, room=self.room
         )
         planned, (device, host, disk), lasting = _planned(self, placement)
         saved = self.activations(mode)
@@ -86,14 +87,14 @@ class Job:
             reference_bytes=weight_bytes * (self.has_reference and mode.parameters),
         )
         return Estimate(
-            device=max(device, lasting + self._in_passes(mode, saved)) + on_device,
+            device=max(device, lasting + self._in_passes(mode, saved, planned)) + on_device,
             host=host,
             host_peak=max(loading, host + self._saving_bytes(mode, planned)),
             disk=disk,
             seconds=step_seconds(planned, work, self.speeds),
         )
 
-    def _in_passes(self, mode: Mode, saved: Activations) -> int:
+    def _in_passes(self, mode: Mode, saved: Activations, planned: Plan) -> int:
         """The activations at their peak, with the weights and gradients that pass through the device just then."""
         if not (saved.device and (model := self.shape.architecture)):
             return 0
@@ -101,12 +102,16 @@ class Job:
         matrices = [weight.size * element for weight in self.shape.weights if weight.takes_adapter]
         matrix, head = max(matrices), model.logits * model.hidden * element
         is_fetched = mode.parameters or mode.level == 3
-        in_loss = head * (is_trained and not mode.activations) + (head + ahead(matrices)) * is_fetched
+        groups = footprint.group_bytes(planned)
+        coming, group = ahead(groups), ahead(groups) // 2
+        in_loss = head * (is_trained and not mode.activations) + (head + coming) * is_fetched
         in_layer = matrix * is_trained * (1 + (mode.gradients or is_fetched))
-        if is_fetched and mode.recompute:  # the layer has all its weights at once, beside those of the one before
-            in_layer += ahead(matrices) + 2 * sum(matrices) // model.layers
+        if (
+            is_fetched and mode.recompute
+        ):  # the layer has all its weights at once, and if it is split the last one's too
+            in_layer += coming + (2 if group <= matrix else 1) * sum(matrices) // model.layers
         elif is_fetched:  # offloaded activations peak in attention, between two products with weights
-            in_layer += ahead(matrices) + matrix * (not mode.activations)
+            in_layer += coming + (group if group > matrix else matrix * (not mode.activations))
         return max(saved.in_loss + in_loss, saved.in_layer + in_layer)
 
     def _saving_bytes(self, mode: Mode, planned: Plan) -> int:

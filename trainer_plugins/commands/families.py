@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from trainer_plugins.commands import CommandError
-from trainer_plugins.commands.shapes import Shape, Weight, linear, vectors
+from trainer_plugins.commands.shapes import Shape, Weight, block, linear, vectors
 from trainer_plugins.planning.activation_sizes import Architecture
 
 Config = Mapping[str, Any]
@@ -34,9 +34,10 @@ def _decoder(config: Config) -> Shape:
     ]
     vocabulary, tied = _number(config, "vocab_size"), bool(config.get("tie_word_embeddings"))
     weights = [Weight((vocabulary, hidden), use=tied)]
-    weights += [weight for block in blocks for weight in (*attention, *block, *vectors(hidden, hidden))]
+    for index, feed_forward in enumerate(blocks):
+        weights += block(index, attention, feed_forward, vectors(hidden, hidden))
     weights += [*vectors(hidden), *[Weight((hidden, vocabulary), use=1)] * (not tied)]
-    inner = round(sum(weight.size * weight.use for block in blocks for weight in block) / (3 * hidden * layers))
+    inner = round(sum(weight.size * weight.use for part in blocks for weight in part) / (3 * hidden * layers))
     query = attention[-1].shape[0] if config.get("kv_lora_rank") else heads * head
     # PaddleNLP gives each layer its own fp32 tables of sines and cosines, for every position.
     tables = layers * 2 * 4 * head * _number(config, "max_position_embeddings", default=2048)
@@ -95,7 +96,8 @@ def _experts(config: Config, hidden: int) -> list[Weight]:
         stacked = Weight((count, hidden, 2 * inner), use), Weight((count, inner, hidden), use)
         biases = Weight((count, 2 * inner)), Weight((count, hidden))
         return [Weight((hidden, count), use=1), *vectors(count), *stacked, *biases]
-    found = [Weight((hidden, count), use=1), *_feed_forward(config, hidden, inner, use) * count]
+    found, expert = [Weight((hidden, count), use=1)], _feed_forward(config, hidden, inner, use)
+    found += [weight for index in range(count) for weight in block(index, expert)]
     found += vectors(count) * (config.get("topk_method") == "noaux_tc" or config["model_type"] == "ernie4_5_moe")
     if shared := config.get("shared_expert_intermediate_size"):
         return [*found, *_feed_forward(config, hidden, shared), Weight((hidden, 1), use=1)]
@@ -116,7 +118,8 @@ def _encoder(config: Config) -> Shape:
     layer += [*linear(hidden, inner, bias=True), *linear(inner, hidden, bias=True), *norm]
     names = config.get("id2label")
     labels = _number(config, "num_labels", default=len(names) if names and isinstance(names, dict) else 2)
-    weights = [Weight((rows, hidden)) for rows in tables] + norm + layer * layers
+    weights = [Weight((rows, hidden)) for rows in tables] + norm
+    weights += [weight for index in range(layers) for weight in block(index, *([one] for one in layer))]
     weights += [Weight((hidden, hidden)), *vectors(hidden), Weight((hidden, labels)), *vectors(labels)]
     heads = _number(config, "num_attention_heads", "n_heads", default=max(1, hidden // 64))
     architecture = Architecture(

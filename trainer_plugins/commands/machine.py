@@ -8,8 +8,9 @@ from typing import Any
 import paddle
 
 from trainer_plugins.commands import CommandError, speeds
-from trainer_plugins.compat import collectives, devices, trainers
-from trainer_plugins.compat.collectives import Ranks
+from trainer_plugins.compat.paddle import collectives, devices
+from trainer_plugins.compat.paddle.collectives import Ranks
+from trainer_plugins.compat.trainers import trainers
 
 _PACKAGES = ("trainer_plugins", "paddlenlp", "paddleformers", "numba", "numpy")
 

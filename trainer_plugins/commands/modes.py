@@ -40,13 +40,16 @@ class Mode:
             state_bits=state_bits,
         )
 
-    def placement(self, offload: Offload, *, ranks: int, bucket_mb: float, accumulates: bool) -> Placement:
+    def placement(
+        self, offload: Offload, *, ranks: int, bucket_mb: float, accumulates: bool, room: int | None
+    ) -> Placement:
         return Placement(
             offload=offload if self.ratio else None,
             flatten=self.flatten,
             sharding=None if self.level is None else Sharding(level=self.level, rank=0, ranks=ranks),
             default_bucket_mb=bucket_mb,
             accumulates=accumulates,
+            room=room,
         )
 
     def flags(self, offload: Offload) -> list[str]:

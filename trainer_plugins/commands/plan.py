@@ -10,11 +10,11 @@ from typing import Any
 from trainer_plugins.commands import CommandError, counting, modes, plan_text
 from trainer_plugins.commands.estimates import ASSUMED_LENGTH, Job
 from trainer_plugins.commands.modes import Mode
+from trainer_plugins.foundation.sizes import parse_size
 from trainer_plugins.planning.compact import BITS, EXACT
 from trainer_plugins.planning.durations import Speeds
 from trainer_plugins.planning.fitting import smallest_ratio
 from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB
-from trainer_plugins.sizes import parse_size
 
 _RESERVED_SHARE = 0.1
 _MOST_PARAMETERS = 10**14
@@ -106,6 +106,7 @@ def _job(options: argparse.Namespace) -> Job:
         ranks=options.ranks,
         accumulation=options.accumulation,
         bucket_mb=options.bucket_mb,
+        room=options.device_memory,
         directory=options.offload_dir or "offload",
         state_bits=options.state_bits,
         lora_rank=options.lora_rank,

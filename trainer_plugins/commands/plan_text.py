@@ -3,7 +3,7 @@
 import shlex
 from typing import Any
 
-from trainer_plugins.log import size_text
+from trainer_plugins.foundation.log import size_text
 
 Report = dict[str, Any]
 Row = dict[str, Any]

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from trainer_plugins.commands import CommandError
-from trainer_plugins.patches import Patches
+from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.recipes import command_line
 from trainer_plugins.recipes.adoption import Adoption
 

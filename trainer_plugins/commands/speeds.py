@@ -5,7 +5,7 @@ from contextlib import suppress
 import paddle
 
 from trainer_plugins.callbacks.offload import OffloadCallback
-from trainer_plugins.compat import devices
+from trainer_plugins.compat.paddle import devices
 from trainer_plugins.memory import host_memory
 from trainer_plugins.memory.host_memory import Copied
 from trainer_plugins.memory.link import Link

@@ -11,7 +11,8 @@ from paddle import nn
 
 from trainer_plugins.commands.machine import Gauge
 from trainer_plugins.commands.runs import Run, Unavailable
-from trainer_plugins.compat import collectives, devices, versions
+from trainer_plugins.compat import versions
+from trainer_plugins.compat.paddle import collectives, devices
 
 _WIDTH, _LAYERS, _STEPS, _ROWS = 128, 8, 5, 4
 _HAVE_STATIC_COLLECTIVES = ("cpu", "gpu", "xpu")

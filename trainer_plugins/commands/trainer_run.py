@@ -12,12 +12,13 @@ import paddle
 from paddle import nn
 
 import trainer_plugins
-from trainer_plugins import dtypes
 from trainer_plugins.commands.machine import Gauge, trainer_name
 from trainer_plugins.commands.runs import Run, Unavailable
 from trainer_plugins.commands.speeds import Ballast
-from trainer_plugins.compat import collectives, devices, packages, tensors, trainers
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import collectives, devices, tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.compat.trainers import packages, trainers
+from trainer_plugins.foundation import dtypes
 
 _WIDTH, _BLOCKS, _STEPS, _BATCH, _ACCUMULATION = 128, 6, 5, 4, 2
 _BUCKET_MB = 0.125  # smaller than the largest weight and larger than the rest, so buckets both split and join

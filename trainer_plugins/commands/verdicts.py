@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trainer_plugins.log import size_text
+from trainer_plugins.foundation.log import size_text
 
 SAME, DIFFERENT, CRASHED, SKIPPED = "same", "different", "crashed", "skipped"
 _COLUMNS = "{:<38}{:<11}{:>10}{:>20}{:>10}{:>10}"

@@ -9,10 +9,12 @@ import paddle
 from paddle.autograd import PyLayer, PyLayerContext
 from paddle.nn import Layer
 
-from trainer_plugins.compat import backward, embeddings, grads, hook_errors, interception, py_layers, tensors
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.native import py_layers
+from trainer_plugins.compat.paddle import embeddings, tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.groups.host_copy import HostCopy
 from trainer_plugins.groups.registry import Groups
+from trainer_plugins.hooks import backward, gradient_hooks, hook_errors, interception
 
 
 def tables(found: Iterable[Layer], groups: Groups) -> dict[Layer, Tensor]:
@@ -62,7 +64,7 @@ def _with_gradient(rows: Tensor, copy: HostCopy, numbers: np.ndarray) -> Tensor:
 
 def _gradient_of_table(copy: HostCopy, numbers: np.ndarray, gradient: Tensor) -> Tensor | None:
     """The user's hooks, and `paddle.grad`, get the whole gradient."""
-    if copy.row_sink and backward.current() and not grads.has_foreign_hooks(copy.tensor):
+    if copy.row_sink and backward.current() and not gradient_hooks.has_foreign_hooks(copy.tensor):
         interception.before_accumulation(copy.tensor)
         copy.row_sink(numbers, gradient)
         return None

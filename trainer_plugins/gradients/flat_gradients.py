@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trainer_plugins.compat import grads, holders, tensors
-from trainer_plugins.compat.addresses import Addresses
-from trainer_plugins.compat.tensors import Tensor
-from trainer_plugins.gradients import kept
+from trainer_plugins.compat.native.addresses import Addresses
+from trainer_plugins.compat.paddle import grads, tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.gradients import holders, kept
 from trainer_plugins.gradients.gradients import Expected, Gradients
 from trainer_plugins.gradients.handouts import Handouts
 from trainer_plugins.gradients.scale import Scale
+from trainer_plugins.hooks import gradient_hooks
 from trainer_plugins.memory.columns import Blocks
 from trainer_plugins.memory.link import Link
 from trainer_plugins.planning.layout import Layout
@@ -41,7 +42,7 @@ class FlatGradients(Gradients):
         self._handouts = Handouts(params, layout, self._column)
         for index in inherited:
             self.show(index)
-        self._hooks = grads.before_accumulation(params, self._arrive)
+        self._hooks = gradient_hooks.before_accumulation(params, self._arrive)
 
     @property
     def column(self) -> Blocks:

@@ -7,8 +7,8 @@ from typing import Protocol
 
 import numpy as np
 
-from trainer_plugins.compat import grads, tensors
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import grads, tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.gradients.scale import Scale
 from trainer_plugins.memory.columns import Column
 from trainer_plugins.planning.specs import SPARSE

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
-from trainer_plugins.compat import grads, holders, references
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.native import references
+from trainer_plugins.compat.paddle import grads
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.gradients import holders
 from trainer_plugins.memory.columns import Blocks
 from trainer_plugins.planning.layout import Layout
 

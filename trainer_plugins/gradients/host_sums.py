@@ -10,8 +10,8 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from trainer_plugins.compat import devices, tensors
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import devices, tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.gradients.packing import Packer
 from trainer_plugins.gradients.sums import Sums
 from trainer_plugins.kernels import add_loop, norm_loop

@@ -5,9 +5,10 @@ from functools import cache
 
 import numpy as np
 
-from trainer_plugins.compat import grads, holders, tensors
-from trainer_plugins.compat.tensors import Tensor
-from trainer_plugins.log import logger
+from trainer_plugins.compat.paddle import grads, tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.foundation.log import logger
+from trainer_plugins.gradients import holders
 from trainer_plugins.memory.link import Link
 
 # Note [A gradient in other hands]

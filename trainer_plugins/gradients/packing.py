@@ -7,8 +7,8 @@ block with the most gives up, and its gradients go one by one.
 
 from collections.abc import Callable
 
-from trainer_plugins.compat import tensors
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.planning.layout import Layout, Span
 
 Send = Callable[[list[Span], Tensor], None]  # gets the places of neighbouring parameters, and their values as laid out

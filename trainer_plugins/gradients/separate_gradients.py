@@ -3,8 +3,9 @@
 import numpy as np
 import paddle
 
-from trainer_plugins.compat import grads, holders, meshes, tensors
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import grads, meshes, tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.gradients import holders
 from trainer_plugins.gradients.gradients import Expected, Gradients
 from trainer_plugins.gradients.scale import Scale
 from trainer_plugins.memory.columns import Separate

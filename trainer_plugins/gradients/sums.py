@@ -4,8 +4,8 @@ from typing import Protocol
 
 import numpy as np
 
-from trainer_plugins.compat import grads
-from trainer_plugins.compat.tensors import Tensor, flat
+from trainer_plugins.compat.paddle import grads
+from trainer_plugins.compat.paddle.tensors import Tensor, flat
 from trainer_plugins.memory.columns import Blocks
 from trainer_plugins.memory.link import Link
 from trainer_plugins.planning.layout import Layout, Span

@@ -4,14 +4,16 @@ from itertools import compress
 
 import numpy as np
 
-from trainer_plugins.compat import devices, grads, holders, meshes, tensors
-from trainer_plugins.compat.taking import Taker
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import devices, grads, meshes, tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.gradients import holders
+from trainer_plugins.gradients.borrowed_gradients import BorrowedGradients
+from trainer_plugins.gradients.detaching import Detacher
 from trainer_plugins.gradients.gradients import Expected, Gradients
 from trainer_plugins.gradients.host_sums import HostSums
-from trainer_plugins.gradients.loans import Loans
 from trainer_plugins.gradients.scale import Scale
 from trainer_plugins.gradients.sums import Sums
+from trainer_plugins.hooks import gradient_hooks
 from trainer_plugins.memory.columns import Blocks
 from trainer_plugins.memory.link import Link
 from trainer_plugins.planning.layout import Layout
@@ -25,15 +27,15 @@ class TakenGradients(Gradients):
     def __init__(self, expected: Expected, layout: Layout, sums: Sums, link: Link, *, wrapped: bool) -> None:
         self.expected, self.scale, self.layout, self.sums = expected, Scale(), layout, sums
         self.params, self._link = expected.params, link
-        self._loans = Loans(expected, link, self._changed)
+        self._borrowed = BorrowedGradients(expected, link, self._changed)
         self.held = np.zeros(len(self.params), bool)
         self._pending = self._released = False
         self._is_cleared = np.ones(len(self.params), bool)  # whether nothing has been added since
         self._clip_due: np.ndarray | None = None  # what the last step's clip would have multiplied each by
         # Those that an earlier step, or none, has left on their parameters and in other hands.
         self._inherited = {index for index, param in enumerate(self.params) if expected.main and holders.is_held(param)}
-        self._taker = Taker(self.params, wrapped=wrapped)
-        grads.after_accumulation(self.params, self._on_gradient)
+        self._detacher = Detacher(self.params, wrapped=wrapped)
+        gradient_hooks.after_accumulation(self.params, self._on_gradient)
 
     @property
     def column(self) -> Blocks:
@@ -62,36 +64,36 @@ class TakenGradients(Gradients):
         self.sums.forget_squares()
 
     def show(self, index: int) -> None:
-        if self.held[index] and index not in self._loans and grads.of(self.params[index]) is None:
-            self._loans.lend(index, self._searched(index))
+        if self.held[index] and index not in self._borrowed and grads.of(self.params[index]) is None:
+            self._borrowed.lend(index, self._searched(index))
 
     def lent_parameters(self) -> list[Tensor]:
-        return [param for index, param in enumerate(self.params) if index in self._loans]
+        return [param for index, param in enumerate(self.params) if index in self._borrowed]
 
     def recall(self) -> None:
-        self._loans.recall()
+        self._borrowed.recall()
 
     def is_kept(self) -> bool:
-        return bool(self._loans.kept.indices())
+        return bool(self._borrowed.kept.indices())
 
     def multiply_kept(self, factor: float) -> None:
-        self._loans.kept.multiply(np.full(len(self.params), factor))
+        self._borrowed.kept.multiply(np.full(len(self.params), factor))
 
     def expire_held(self) -> None:
         self._inherited.clear()
-        for index in self._loans.kept.indices():
+        for index in self._borrowed.kept.indices():
             if self._is_replaced_next(index):
-                self._loans.kept.pop(index)
+                self._borrowed.kept.pop(index)
             else:
-                self._loans.kept.expire(index)
+                self._borrowed.kept.expire(index)
 
     def show_clip(self, factors: np.ndarray, *, everywhere: bool, by_update: bool) -> np.ndarray:
-        self._loans.kept.multiply(factors)
+        self._borrowed.kept.multiply(factors)
         self._clip_due = None if by_update else factors
         return np.zeros(len(factors), bool)
 
     def clear_one(self, index: int, *, set_to_zero: bool) -> None:
-        self._loans.clear(index, set_to_zero=set_to_zero)
+        self._borrowed.clear(index, set_to_zero=set_to_zero)
         self._is_cleared[index] = True
         super().clear_one(index, set_to_zero=set_to_zero)
         if self.held[index]:
@@ -118,7 +120,7 @@ class TakenGradients(Gradients):
         return [self.params[index] for index in np.flatnonzero(self.held)]
 
     def clear(self, *, set_to_zero: bool) -> None:
-        self._loans.clear(set_to_zero=set_to_zero)
+        self._borrowed.clear(set_to_zero=set_to_zero)
         self._is_cleared[:], self._clip_due = True, None
         for index, gradient in enumerate(self.expected.read()):
             if gradient is not None:  # assigned by hand
@@ -132,11 +134,11 @@ class TakenGradients(Gradients):
 
     def release(self) -> None:
         self._released = True
-        self._taker.release()
+        self._detacher.release()
         self.clear(set_to_zero=True)
         self.sums.column.free()
-        for index in self._loans.kept.indices():  # master gradients, which stay their parameters' own
-            grads.bind(self.params[index], self._loans.kept.pop(index)[0])
+        for index in self._borrowed.kept.indices():  # master gradients, which stay their parameters' own
+            grads.bind(self.params[index], self._borrowed.kept.pop(index)[0])
 
     def add_rows(self, sums: HostSums, index: int, numbers: np.ndarray, values: Tensor) -> None:
         """Adds a gradient that is zero but for some rows. `sums` are its own, which have to be whole."""
@@ -149,7 +151,7 @@ class TakenGradients(Gradients):
             self.clear_one(index, set_to_zero=False)
         else:
             self._pending = True
-            if index in self._loans.kept:  # it has followed what the sums have put off
+            if index in self._borrowed.kept:  # it has followed what the sums have put off
                 self.sums.finish()
                 self.apply_scale()
             self._write(index, tensors.converted(values, self.column.dtype))
@@ -167,7 +169,7 @@ class TakenGradients(Gradients):
         self._link.copy(self.column.view(self.layout.places[index]), values)
 
     def _on_gradient(self, index: int) -> None:
-        if not (self._released or self._taker.busy) and (gradient := self._taker.find(index)) is not None:
+        if not (self._released or self._detacher.busy) and (gradient := self._detacher.find(index)) is not None:
             self._take(index, gradient)
 
     def _take(self, index: int, gradient: Tensor) -> None:
@@ -180,21 +182,21 @@ class TakenGradients(Gradients):
         self.held[index] = self._pending = True
         fits = tensors.dtype_name(own.dtype) == self.expected.form
         values = own.contiguous() if fits else own.astype(self.expected.form).contiguous()
-        self._taker.take(index, gradient)
+        self._detacher.detach(index, gradient)
         self._add(index, values)
         if index in self._inherited:
             self._inherited.remove(index)
-            self._loans.kept.add(index, gradient, 0)
+            self._borrowed.kept.add(index, gradient, 0)
         self._after_adding(index)
 
     def _after_adding(self, index: int) -> None:
         """Only on one rank is a gradient still kept by now."""
-        if index in self._loans.kept:
+        if index in self._borrowed.kept:
             if self._is_replaced_next(index):
-                self._loans.kept.pop(index)
+                self._borrowed.kept.pop(index)
             else:
                 self.sums.finish()
-                self._loans.kept.assign(index, self._read(index))
+                self._borrowed.kept.assign(index, self._read(index))
         self._is_cleared[index] = False
 
     def _is_replaced_next(self, index: int) -> bool:

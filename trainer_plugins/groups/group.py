@@ -29,9 +29,11 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from trainer_plugins.compat import absence, references, tensors
-from trainer_plugins.compat.interception import Effect
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.native import references
+from trainer_plugins.compat.paddle import tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.hooks import absence
+from trainer_plugins.hooks.interception import Effect
 
 T_co = TypeVar("T_co", covariant=True)
 

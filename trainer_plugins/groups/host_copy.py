@@ -7,10 +7,11 @@ from itertools import accumulate
 
 import numpy as np
 
-from trainer_plugins import host, mapped
-from trainer_plugins.compat import absence, tensors
-from trainer_plugins.compat.tensors import Tensor
-from trainer_plugins.log import size_text
+from trainer_plugins.compat.paddle import tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.foundation import host_limits, mapped
+from trainer_plugins.foundation.log import size_text
+from trainer_plugins.hooks import absence
 from trainer_plugins.memory import host_memory, scratch
 from trainer_plugins.memory.host_memory import Copied
 from trainer_plugins.memory.link import Link, Transfer
@@ -77,7 +78,7 @@ class HostCopy:
 
     def _new_home(self) -> None:
         tensor = self.tensor
-        if (size := tensors.size(tensor)) > (available := host.memory().available):
+        if (size := tensors.size(tensor)) > (available := host_limits.memory().available):
             raise MemoryError(
                 f"{tensor.name} needs {size_text(size)} of host memory, and {size_text(available)} is available. "
                 "The weights have to fit in RAM while they load: load them in half precision, or use a larger host."

@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from trainer_plugins.compat import tensors
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.groups.group import Loaded, Pending, Run, Source
 from trainer_plugins.groups.host_copy import HostCopy, follows
 from trainer_plugins.memory.link import Transfer

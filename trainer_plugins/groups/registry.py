@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.groups import host_copy
 from trainer_plugins.groups.group import Group, Source, State
 from trainer_plugins.groups.host_copy import HostCopy

@@ -5,9 +5,10 @@ from typing import Protocol
 
 import numpy as np
 
-from trainer_plugins.compat import absence, interception, tensors
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.groups.group import Loaded, Pending, Run, Source
+from trainer_plugins.hooks import absence, interception
 from trainer_plugins.memory.columns import Blocks
 from trainer_plugins.memory.link import Link
 from trainer_plugins.planning.layout import Block, Layout

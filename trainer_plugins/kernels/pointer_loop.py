@@ -1,4 +1,4 @@
-"""Follows Paddle's pointers from many tensors to their data. `compat/addresses.py` finds the offsets."""
+"""Follows Paddle's pointers from many tensors to their data. `compat/native/addresses.py` finds the offsets."""
 
 from typing import Any, NamedTuple
 

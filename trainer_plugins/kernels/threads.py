@@ -11,8 +11,8 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from trainer_plugins.host import thread_count
-from trainer_plugins.pools import Pool
+from trainer_plugins.foundation.host_limits import thread_count
+from trainer_plugins.foundation.pools import Pool
 
 _ELEMENTS_PER_THREAD = 1 << 17  # with fewer, waking the thread costs more than it saves
 _BATCH_ELEMENTS = 1 << 18  # cores that alternate in shorter runs defeat the prefetcher

@@ -3,8 +3,8 @@
 import weakref
 from collections import defaultdict
 
-from trainer_plugins.compat import tensors
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.memory import host_memory
 from trainer_plugins.memory.host_memory import Copied
 

@@ -5,8 +5,8 @@ from typing import Protocol
 
 import numpy as np
 
-from trainer_plugins import dtypes
-from trainer_plugins.compat.tensors import Tensor, dtype_name, on_host, view
+from trainer_plugins.compat.paddle.tensors import Tensor, dtype_name, on_host, view
+from trainer_plugins.foundation import dtypes
 from trainer_plugins.planning.layout import Rows, Span
 
 

@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
-from trainer_plugins.compat import devices, tensors
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import devices, tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.kernels import coding_loop
 from trainer_plugins.memory import host_memory
 from trainer_plugins.memory.columns import Column

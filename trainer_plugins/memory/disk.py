@@ -12,8 +12,9 @@ from typing import IO
 
 import numpy as np
 
-from trainer_plugins import dtypes, mapped
-from trainer_plugins.compat import tensors
+from trainer_plugins.compat.paddle import tensors
+from trainer_plugins.foundation import dtypes, mapped
+from trainer_plugins.foundation.pools import Pool
 from trainer_plugins.memory import scratch
 from trainer_plugins.memory.columns import Blocks, Column, Window
 from trainer_plugins.memory.host_memory import Copied
@@ -22,7 +23,6 @@ from trainer_plugins.memory.stores import Store
 from trainer_plugins.planning.depths import DISK_WINDOWS
 from trainer_plugins.planning.layout import Bucket, Layout
 from trainer_plugins.planning.specs import SlotSpec
-from trainer_plugins.pools import Pool
 
 
 class DiskStore(Store):

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from trainer_plugins.compat import tensors
-from trainer_plugins.compat.interception import Effect
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.hooks.interception import Effect
 from trainer_plugins.memory.link import Link
 
 

@@ -10,10 +10,11 @@ from itertools import accumulate
 
 import numpy as np
 
-from trainer_plugins import dtypes, host
-from trainer_plugins.compat import page_locks, tensors
-from trainer_plugins.compat.tensors import Tensor
-from trainer_plugins.log import logger
+from trainer_plugins.compat.native import page_locks
+from trainer_plugins.compat.paddle import tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.foundation import dtypes, host_limits
+from trainer_plugins.foundation.log import logger
 
 _CACHE_LINE = 64  # a vector that straddles two costs two accesses
 
@@ -78,7 +79,9 @@ _mappings: "weakref.WeakValueDictionary[int, mmap.mmap]" = weakref.WeakValueDict
 def pins() -> Pins | None:
     """Those of the process, if its device can pin."""
     if not _pins and (driver := page_locks.driver()):
-        _pins.append(Pins(driver, int(page_locks.allowed_share() * host.memory().total) // host.local_ranks()))
+        _pins.append(
+            Pins(driver, int(page_locks.allowed_share() * host_limits.memory().total) // host_limits.local_ranks())
+        )
     return _pins[0] if _pins else None
 
 

@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 import paddle
 
-from trainer_plugins.compat import devices, streams, tensors
-from trainer_plugins.compat.streams import Event, Mark, Stream
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import devices, streams, tensors
+from trainer_plugins.compat.paddle.streams import Event, Mark, Stream
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.memory import host_memory
 from trainer_plugins.memory.meter import Meter
 from trainer_plugins.memory.relay import Relay

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import paddle
 
-from trainer_plugins import dtypes, mapped
-from trainer_plugins.compat import devices, tensors
-from trainer_plugins.compat.slots import Slot
-from trainer_plugins.compat.tensors import Tensor, shaped
+from trainer_plugins.compat.paddle import devices, tensors
+from trainer_plugins.compat.paddle.slots import Slot
+from trainer_plugins.compat.paddle.tensors import Tensor, shaped
+from trainer_plugins.foundation import dtypes, mapped
 from trainer_plugins.memory.columns import Column
 from trainer_plugins.memory.link import Link
 from trainer_plugins.memory.stores import Store

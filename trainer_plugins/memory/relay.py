@@ -13,9 +13,9 @@ import ctypes
 from collections import deque
 from collections.abc import Iterator
 
-from trainer_plugins.compat import streams
-from trainer_plugins.compat.streams import Event, Mark, Stream
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import streams
+from trainer_plugins.compat.paddle.streams import Event, Mark, Stream
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.memory import host_memory
 from trainer_plugins.memory.host_memory import Copied
 from trainer_plugins.memory.meter import Meter

@@ -8,7 +8,7 @@ The device says how much it has left, which is certain. The cache says only its 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from trainer_plugins.compat import devices
+from trainer_plugins.compat.paddle import devices
 
 _PADDING = 1024  # more than the allocator adds to a request
 

@@ -10,10 +10,10 @@ from typing import IO
 
 import numpy as np
 
-from trainer_plugins import dtypes, mapped
-from trainer_plugins.compat import tensors
-from trainer_plugins.compat.tensors import Tensor
-from trainer_plugins.log import size_text
+from trainer_plugins.compat.paddle import tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.foundation import dtypes, mapped
+from trainer_plugins.foundation.log import size_text
 
 
 def check_room(directory: str, size: int) -> None:

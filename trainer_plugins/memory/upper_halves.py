@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 
-from trainer_plugins.compat import devices, tensors
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import devices, tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.memory import host_memory, scratch
 from trainer_plugins.memory.columns import Column, Separate
 from trainer_plugins.memory.host_memory import Copied

@@ -2,9 +2,9 @@
 
 from typing import Protocol
 
-from trainer_plugins import mapped
-from trainer_plugins.compat import devices, tensors
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import devices, tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.foundation import mapped
 from trainer_plugins.memory.columns import Blocks
 from trainer_plugins.memory.link import Link
 from trainer_plugins.planning.layout import Layout, Span

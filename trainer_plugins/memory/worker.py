@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from trainer_plugins.pools import Pool
+from trainer_plugins.foundation.pools import Pool
 
 _workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
 

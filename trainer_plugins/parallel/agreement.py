@@ -6,9 +6,10 @@ from typing import TypeVar
 import paddle
 from paddle.nn import Layer
 
-from trainer_plugins.compat import interception, layers, meshes, tensors
-from trainer_plugins.compat.collectives import Ranks
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import layers, meshes, tensors
+from trainer_plugins.compat.paddle.collectives import Ranks
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.hooks import interception
 
 T = TypeVar("T")
 

@@ -4,9 +4,9 @@ from functools import partial
 
 import numpy as np
 
-from trainer_plugins.compat import grads
-from trainer_plugins.compat.collectives import Ranks, Task
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import grads
+from trainer_plugins.compat.paddle.collectives import Ranks, Task
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.memory.in_flight import InFlight
 from trainer_plugins.memory.link import Link
 from trainer_plugins.parallel.gathering import gathered

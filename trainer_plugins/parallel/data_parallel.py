@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from paddle.nn import Layer
 
-from trainer_plugins.compat import layers
-from trainer_plugins.compat.collectives import Ranks
-from trainer_plugins.compat.fleet import Syncing
+from trainer_plugins.compat.paddle import layers
+from trainer_plugins.compat.paddle.collectives import Ranks
+from trainer_plugins.compat.trainers.fleet import Syncing
 
 
 @dataclass(frozen=True, kw_only=True)

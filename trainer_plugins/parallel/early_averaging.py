@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from trainer_plugins.compat import backward, devices, grads
+from trainer_plugins.compat.paddle import devices
+from trainer_plugins.hooks import backward, gradient_hooks
 from trainer_plugins.parallel.averaging import Averager
 from trainer_plugins.parallel.data_parallel import Parallel
 from trainer_plugins.parallel.schedule import Request, Schedule
@@ -23,7 +24,7 @@ class EarlyAveraging:
         self._own_votes: set[int] = set()
         self._wants_own = False  # whether the user's code looks at this rank's own gradients
         self.is_on = True
-        grads.after_accumulation(lane.settings.params, self._after_gradient)
+        gradient_hooks.after_accumulation(lane.settings.params, self._after_gradient)
 
     def before_gradient(self, index: int) -> None:
         if (block := self._lane.layout.places[index].block) in self._own_votes:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from trainer_plugins.compat.collectives import Ranks
+from trainer_plugins.compat.paddle.collectives import Ranks
 from trainer_plugins.memory.link import Link
 from trainer_plugins.parallel.averaging import Averager
 from trainer_plugins.parallel.data_parallel import Parallel

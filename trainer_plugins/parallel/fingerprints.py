@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import ml_dtypes
 import numpy as np
 
-from trainer_plugins import dtypes
-from trainer_plugins.compat import tensors
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.foundation import dtypes
 from trainer_plugins.parallel.schedule import Schedule
 
 Fingerprint = list[list[float]]

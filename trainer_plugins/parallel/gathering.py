@@ -2,8 +2,8 @@
 
 import paddle
 
-from trainer_plugins.compat.collectives import Ranks
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle.collectives import Ranks
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.memory.columns import Column, Window
 from trainer_plugins.memory.link import Link
 from trainer_plugins.planning.layout import Bucket, Layout

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from trainer_plugins.compat import collectives, meshes, tensors
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import collectives, meshes, tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.parallel.data_parallel import Parallel
 
 

@@ -6,10 +6,10 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import paddle
 
-from trainer_plugins.compat import grads, meshes, optimizers, tensors
-from trainer_plugins.compat.collectives import Ranks
-from trainer_plugins.compat.optimizers import Group, Optimizer
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import grads, meshes, optimizers, tensors
+from trainer_plugins.compat.paddle.collectives import Ranks
+from trainer_plugins.compat.paddle.optimizers import Group, Optimizer
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.parallel.data_parallel import Parallel
 from trainer_plugins.planning.layout import Layout
 

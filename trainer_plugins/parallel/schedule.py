@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from trainer_plugins.compat import gates
-from trainer_plugins.compat.collectives import Ranks
+from trainer_plugins.compat.paddle import gates
+from trainer_plugins.compat.paddle.collectives import Ranks
 from trainer_plugins.parallel.channel import Channel
 from trainer_plugins.parallel.losses import Cause, LostRank, time_limit
 

@@ -4,13 +4,14 @@ from functools import partial
 
 import numpy as np
 
-from trainer_plugins.compat import backward, devices, grads, tensors
-from trainer_plugins.compat.collectives import Task
-from trainer_plugins.compat.fleet import Syncing
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import devices, grads, tensors
+from trainer_plugins.compat.paddle.collectives import Task
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.compat.trainers.fleet import Syncing
 from trainer_plugins.gradients.gradients import Expected
 from trainer_plugins.gradients.sums import Sums
 from trainer_plugins.gradients.taken_gradients import TakenGradients
+from trainer_plugins.hooks import backward
 from trainer_plugins.memory.in_flight import InFlight
 from trainer_plugins.memory.link import Link
 from trainer_plugins.memory.values import PlainValues
@@ -94,7 +95,7 @@ class ShardedGradients(TakenGradients):
 
     def _on_gradient(self, index: int) -> None:
         super()._on_gradient(index)
-        if not (self._in_pass or self._released or self._taker.busy):
+        if not (self._in_pass or self._released or self._detacher.busy):
             self._in_pass = True
             backward.at_end(self._end_pass)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import paddle
 
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.memory.link import Link
 from trainer_plugins.memory.values import Values, WholeValues
 from trainer_plugins.parallel.fingerprints import check_alike, fingerprint

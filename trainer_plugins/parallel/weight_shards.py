@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import paddle
 
-from trainer_plugins.compat import tensors
-from trainer_plugins.compat.collectives import Task
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import tensors
+from trainer_plugins.compat.paddle.collectives import Task
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.groups.group import Pending
 from trainer_plugins.groups.shard_source import Shards
 from trainer_plugins.memory.columns import Blocks

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from trainer_plugins.compat.collectives import Ranks
+from trainer_plugins.compat.paddle.collectives import Ranks
 from trainer_plugins.memory.columns import Column, Window
 from trainer_plugins.memory.link import Link
 from trainer_plugins.parallel.gathering import gathered

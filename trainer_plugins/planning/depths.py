@@ -18,6 +18,10 @@ def landing_elements(largest_block: int, capacity: int, total: int) -> int:
 
 
 def ahead(sizes: Sequence[int]) -> int:
-    """How much of blocks with these sizes is fetched ahead of use: twice the size that half of all their bytes have."""
+    """How many bytes are prefetched, where layers need these sizes in turn: twice the typical need.
+
+    So a typical layer has two others on their way beside it. Typical is the median by bytes, not by count: for sizes of
+    1, 1, 1, 400, 400 and 400 it is 400, where the many small ones would otherwise set the depth.
+    """
     ordered = np.sort(sizes)
     return 2 * int(ordered[np.searchsorted(ordered.cumsum(), ordered.sum() / 2)]) if len(sizes) else 0

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from trainer_plugins import dtypes
+from trainer_plugins.foundation import dtypes
 from trainer_plugins.planning.footprint import gradient_size
 from trainer_plugins.planning.planner import LanePlan, Plan, Tier
 

@@ -89,7 +89,7 @@ class Fitting:
         self._specs: Sequence[ParamSpec] = measured_plan.specs
         self._placement: Placement = measured_plan.placement
         self._passing = footprint.passing(measured_plan)  # part of `working`
-        self._ahead = ahead([spec.weight_bytes for spec in self._specs])  # a first pass cannot fetch ahead
+        self._ahead = ahead(footprint.group_bytes(measured_plan))  # a first pass cannot fetch ahead
 
     def plan(self, offload: Offload) -> Plan:
         return plan(self._specs, replace(self._placement, offload=offload))

@@ -3,10 +3,11 @@
 from collections import deque
 from typing import NamedTuple
 
-from trainer_plugins import dtypes
+from trainer_plugins.foundation import dtypes
 from trainer_plugins.planning.depths import DISK_WINDOWS, UPDATE_WINDOWS, ahead, landing_elements
+from trainer_plugins.planning.groups import group_sizes
 from trainer_plugins.planning.planner import LanePlan, Plan, Tier
-from trainer_plugins.planning.specs import SPARSE, ParamSpec
+from trainer_plugins.planning.specs import SPARSE
 
 
 class Footprint(NamedTuple):
@@ -52,6 +53,14 @@ def passing(plan: Plan) -> int:
     return max([_in_backward(plan) + _fetched(plan), *(_in_step(lane) for lane in plan.lanes)])
 
 
+def group_bytes(plan: Plan) -> list[int]:
+    """Of each group of weights that is streamed or gathered."""
+    lanes = [lane for lane in (*plan.lanes, *plan.frozen) if lane.traits.streamed or lane.traits.level == 3]
+    specs = [spec for lane in lanes for spec in lane.specs]
+    sizes, scopes = [spec.weight_bytes for spec in specs], [spec.scopes for spec in specs]
+    return group_sizes(sizes, scopes, plan.placement.group_bytes)
+
+
 def gradient_size(lane: LanePlan) -> int:
     """The bytes of an element of its gradients, as the backward pass gives them."""
     return 0 if lane.traits.gradient in (None, SPARSE) else dtypes.itemsize(str(lane.traits.gradient))
@@ -86,28 +95,37 @@ def _in_backward(plan: Plan) -> int:
     tied_copies = 1 if placement.offloads_parameters else 3  # two gradients, and then their sum
     fresh = max(spec.size * (tied_copies if spec.tied else 1) for spec in trained)
     if placement.sharding is None or placement.level < 2:
-        leaving = _leaving(trained, again=placement.accumulates) if placement.offloads_gradients else 0
-        return size * max(fresh, leaving)
-    reduced = _leaving(trained, again=False) // placement.sharding.ranks + largest  # the blocks under way
+        return size * max(fresh, _leaving_blocks(plan) if placement.offloads_gradients else 0)
+    reduced = (
+        _leaving([spec.size for spec in trained], again=False) // placement.sharding.ranks + largest
+    )  # the blocks under way
     if placement.level == 3:  # one layer's weights, and its block of gradients
-        return size * (largest + max(fresh, 2 * largest) + reduced + ahead([spec.size for spec in trained]))
+        groups = group_bytes(plan) or [0]
+        return max(groups) + ahead(groups) + size * (max(fresh, 2 * largest) + reduced)
     unfinished = min(sum(spec.size for spec in trained), max(largest, bucket) + 2 * bucket)
     return size * (max(fresh, largest + unfinished) + reduced)
 
 
 def _fetched(plan: Plan) -> int:
     """The weights of the layer that runs, and those that come next. Level 3 counts its own."""
-    streamed = [s.weight_bytes for lane in (*plan.lanes, *plan.frozen) if lane.traits.streamed for s in lane.specs]
-    return max(streamed) + ahead(streamed) if streamed and plan.placement.level < 3 else 0
+    groups = group_bytes(plan)
+    return max(groups) + ahead(groups) if groups and plan.placement.level < 3 else 0
 
 
-def _leaving(specs: list[ParamSpec], *, again: bool) -> int:
+def _leaving_blocks(plan: Plan) -> int:
+    """The elements on their way down, with the parts of the block that is being joined."""
+    blocks = [block for lane in plan.lanes if lane.traits.host_sum for block in lane.layout.blocks]
+    joined = max((block.size for block in blocks if len(block.params) > 1), default=0)
+    return _leaving([block.size for block in blocks], again=plan.placement.accumulates) + joined
+
+
+def _leaving(sizes: list[int], *, again: bool) -> int:
     """The most elements of gradients that are on the device together, by the rule of `InFlight`."""
     under_way: deque[int] = deque()
     most = total = 0
-    for spec in specs[::-1] * (1 + again):
-        under_way.append(spec.size)
-        total += spec.size
+    for size in sizes[::-1] * (1 + again):
+        under_way.append(size)
+        total += size
         most = max(most, total)
         while len(under_way) > 1 and total >= 2 * under_way[0]:
             total -= under_way.popleft()

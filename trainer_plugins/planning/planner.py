@@ -7,7 +7,7 @@ from enum import Enum
 from itertools import accumulate
 from typing import NamedTuple
 
-from trainer_plugins import dtypes
+from trainer_plugins.foundation import dtypes
 from trainer_plugins.planning import compact
 from trainer_plugins.planning.depths import PIPELINE_BUCKETS, PIPELINE_ELEMENTS
 from trainer_plugins.planning.layout import Layout

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from trainer_plugins import dtypes
+from trainer_plugins.foundation import dtypes
 
 SPARSE = "sparse"  # in place of a gradient's type
 MASTER = "master_weight"  # the slot that holds a half-precision parameter in fp32

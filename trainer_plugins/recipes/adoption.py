@@ -12,7 +12,7 @@ from typing import Any
 
 import trainer_plugins
 from trainer_plugins.compat import versions
-from trainer_plugins.patches import Patches
+from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.recipes.command_line import CommandLine
 from trainer_plugins.recipes.imports import Action, after_import
 

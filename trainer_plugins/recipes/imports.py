@@ -6,7 +6,7 @@ from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from trainer_plugins.patches import Patches
+from trainer_plugins.foundation.patches import Patches
 
 Action = Callable[[ModuleType], None]
 

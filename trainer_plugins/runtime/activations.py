@@ -13,21 +13,15 @@ from typing import Any
 import paddle
 from paddle.nn import Layer
 
-from trainer_plugins.compat import (
-    backward,
-    hook_errors,
-    layer_hooks,
-    layers,
-    saved_hooks,
-    turns,
-    versions,
-)
-from trainer_plugins.compat.saved_hooks import Hooks, Saver
-from trainer_plugins.compat.saved_tensors import Packed
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat import versions
+from trainer_plugins.compat.paddle import layers
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.foundation.patches import Patches
+from trainer_plugins.hooks import backward, hook_errors, layer_hooks, saved_hooks, turns
+from trainer_plugins.hooks.saved_hooks import Hooks, Saver
+from trainer_plugins.hooks.saved_tensors import Packed
 from trainer_plugins.memory.arena import Arena
 from trainer_plugins.memory.link import Link
-from trainer_plugins.patches import Patches
 from trainer_plugins.runtime.recomputed_inputs import RecomputedInputs
 from trainer_plugins.runtime.stash import Stash, is_worth_sending
 

@@ -17,11 +17,11 @@ Whatever is left goes at the next forward pass or the step.
 from collections.abc import Hashable, Iterable
 from functools import partial
 
-from trainer_plugins.compat import backward, grads, hook_errors
-from trainer_plugins.compat.saved_tensors import PackedWeight
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.groups.group import Group
 from trainer_plugins.groups.registry import Groups
+from trainer_plugins.hooks import backward, gradient_hooks, hook_errors
+from trainer_plugins.hooks.saved_tensors import PackedWeight
 from trainer_plugins.runtime.fetcher import Fetcher
 
 UNTIL_THE_STEP = "until the step"  # holds a group whose backward pass nothing will announce
@@ -94,7 +94,7 @@ class BackwardHolds:
         self._awaited[group] = set(map(id, trained))
         if not self._awaited[group] <= self._hooked:
             new = [tensor for tensor in trained if id(tensor) not in self._hooked]
-            grads.after_accumulation(new, self._after_gradient, list(map(id, new)))
+            gradient_hooks.after_accumulation(new, self._after_gradient, list(map(id, new)))
             self._hooked.update(map(id, new))
 
     def _after_gradient(self, identity: int) -> None:
@@ -130,9 +130,9 @@ class _LayerBackward:
         computed, sources = _computed(outputs), _computed(inputs)
         self._has_several_outputs, self._inputs, self._ended = len(computed) > 1, len(sources), 0
         for number, tensor in enumerate(computed):
-            grads.on_gradient(tensor, hook_errors.noting(partial(self._on_output, number)))
+            gradient_hooks.on_gradient(tensor, hook_errors.noting(partial(self._on_output, number)))
         for tensor in sources if computed else ():
-            grads.on_gradient(tensor, hook_errors.noting(self._on_input))
+            gradient_hooks.on_gradient(tensor, hook_errors.noting(self._on_input))
 
     def _on_output(self, number: int, _: Tensor) -> None:
         if not self._begun or number in self._begun:

@@ -12,10 +12,13 @@ from typing import Any
 import paddle
 from paddle.nn import Layer
 
-from trainer_plugins.compat import backward, hook_errors, layers, modes, saved_hooks, turns, versions
-from trainer_plugins.compat.interception import Effect
+from trainer_plugins.compat import versions
+from trainer_plugins.compat.paddle import layers, modes
 from trainer_plugins.groups.group import Group
 from trainer_plugins.groups.registry import Groups
+from trainer_plugins.hooks import backward, hook_errors, saved_hooks, turns
+from trainer_plugins.hooks.interception import Effect
+from trainer_plugins.planning.depths import ahead
 from trainer_plugins.runtime.backward_holds import UNTIL_THE_STEP, BackwardHolds, savers
 from trainer_plugins.runtime.fetcher import Fetcher
 from trainer_plugins.runtime.layer_plans import LayerPlan, count_users
@@ -43,6 +46,8 @@ class Calls:
     def follow(self, roots: list[Layer], plans: dict[Layer, LayerPlan]) -> None:
         self._roots, self._plans = roots, plans
         self._tied = {group for group, users in count_users(plans.values()).items() if users > 1}
+        needs = {tuple(plan.groups) for plan in plans.values() if plan.groups} or {(group,) for group in self._groups}
+        self._fetcher.ahead = ahead([sum(group.source.size for group in need) for need in needs])
         for group in self._groups:
             group.is_shared = group in self._tied and len(group.tensors) > 1
 

@@ -4,12 +4,11 @@ from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
-from trainer_plugins.compat import devices
+from trainer_plugins.compat.paddle import devices
+from trainer_plugins.foundation.log import size_text
 from trainer_plugins.groups.group import Group, State
 from trainer_plugins.groups.registry import Groups
-from trainer_plugins.log import size_text
 from trainer_plugins.memory.room import Room
-from trainer_plugins.planning.depths import ahead
 from trainer_plugins.runtime.forecast import Forecast
 
 _IN_A_PASS = "Add --offload_activations or --recompute, or use a smaller batch."
@@ -41,21 +40,21 @@ class Fetcher:
     def __init__(self, groups: Groups) -> None:
         self.peers: Peers = Alone()
         self.present: dict[Group, None] = {}  # it may also list some that have left since
+        self.ahead = 0  # how many bytes are prefetched
         self._groups, self._room = groups, Room()
         self._loading: dict[Group, None] = {}
-        self._forecast, self._ahead = Forecast[Group](), 0
+        self._forecast = Forecast[Group]()
 
     def forget(self) -> None:
         """The groups have changed."""
         self._cancel()
-        self._forecast, self._ahead = Forecast(), 0
+        self._forecast = Forecast()
 
     def for_pass(self, needed: list[Group], *, backward: bool) -> None:
         self.evict_unused()
         if missing := [group for group in needed if not group.is_present]:
             self._forecast.note(missing, backward=backward)
-            self._ahead = self._ahead or ahead([group.source.size for group in self._groups])
-            coming, room = [], self._ahead
+            coming, room = [], self.ahead
             for group in self._forecast.coming():
                 if room <= 0:
                     break

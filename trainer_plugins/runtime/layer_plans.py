@@ -11,12 +11,13 @@ from dataclasses import dataclass
 
 from paddle.nn import Layer
 
-from trainer_plugins.compat import layers, tensors
-from trainer_plugins.compat.outline import Outline
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import layers, tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.groups.group import Group
 from trainer_plugins.groups.registry import Groups
 from trainer_plugins.planning import groups as grouping
+from trainer_plugins.runtime import stock_layers
+from trainer_plugins.runtime.outline import Outline
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +56,7 @@ def plan_layers(
         covered.update(one for one in below if not outline.is_shared(one))
         inner = below or [layer]
         used = [tensor for one in inner for tensor in outline.used_by[one] if tensor is not looked_up.get(one)]
-        is_stock = all(map(layers.is_stock, inner))
+        is_stock = all(map(stock_layers.is_stock, inner))
         exposed = [] if is_stock else [id(tensor) for tensor in layers.loose(layer) if id(tensor) in groups.by_tensor]
         plans[layer] = LayerPlan(layer, groups.of([*owned.get(layer, ()), *used]), inner, is_stock, exposed)
     return plans
@@ -72,7 +73,7 @@ def _stock_block(layer: Layer, owned: Collection[Layer], looked_up: Collection[L
         found.append(one := waiting.pop())
         children = () if layers.is_compiled(one) else one.children()
         waiting += [child for child in children if child not in owned and child not in looked_up]
-    return found if layers.has_forward(layer) and all(map(layers.is_stock, found)) else []
+    return found if layers.has_forward(layer) and all(map(stock_layers.is_stock, found)) else []
 
 
 def _owners(outline: Outline, groups: Groups, limit: int, alone: Collection[int]) -> list[tuple[Tensor, int | None]]:

@@ -9,8 +9,10 @@ since the graph would keep it until the pass has ended.
 
 import sys
 
-from trainer_plugins.compat import references, saved_tensors, tensors
-from trainer_plugins.compat.saved_hooks import Arguments
+from trainer_plugins.compat.native import references
+from trainer_plugins.compat.paddle import tensors
+from trainer_plugins.hooks import saved_tensors
+from trainer_plugins.hooks.saved_hooks import Arguments
 from trainer_plugins.runtime.stash import Saved, Stash, is_worth_sending
 
 

@@ -9,12 +9,13 @@ a kind of layer only after one of that kind has left such a view behind.
 
 from collections.abc import Collection
 
-from trainer_plugins.compat import saved_tensors, tensors
-from trainer_plugins.compat.saved_hooks import Saver
-from trainer_plugins.compat.saved_tensors import Form, Packed
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.groups.group import Group
 from trainer_plugins.groups.registry import Groups
+from trainer_plugins.hooks import saved_tensors
+from trainer_plugins.hooks.saved_hooks import Saver
+from trainer_plugins.hooks.saved_tensors import Form, Packed
 from trainer_plugins.runtime.fetcher import Fetcher
 
 

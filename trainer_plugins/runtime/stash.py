@@ -5,9 +5,11 @@ from functools import partial
 
 import paddle
 
-from trainer_plugins.compat import devices, references, saved_tensors, tensors
-from trainer_plugins.compat.saved_tensors import Form, Packed
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.native import references
+from trainer_plugins.compat.paddle import devices, tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.hooks import saved_tensors
+from trainer_plugins.hooks.saved_tensors import Form, Packed
 from trainer_plugins.memory.arena import Arena
 from trainer_plugins.memory.in_flight import InFlight
 from trainer_plugins.memory.link import Link, Transfer

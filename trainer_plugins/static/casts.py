@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from trainer_plugins import dtypes
-from trainer_plugins.compat import collectives, op_names, pir, tensors
-from trainer_plugins.compat.pir import Operation, Program
+from trainer_plugins.compat.paddle import collectives, op_names, pir, tensors
+from trainer_plugins.compat.paddle.pir import Operation, Program
+from trainer_plugins.foundation import dtypes
 from trainer_plugins.static.ledger import HalfCopy
 from trainer_plugins.static.programs import Programs, Update
 from trainer_plugins.static.report import Report

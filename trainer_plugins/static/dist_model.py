@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from trainer_plugins.compat import dist_models, pir, tensors
-from trainer_plugins.patches import Patches
+from trainer_plugins.compat.paddle import dist_models, pir, tensors
+from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.static.ledger import Ledger
 from trainer_plugins.static.moments import offload_optimizer_state
 from trainer_plugins.static.programs import ALREADY_RUN

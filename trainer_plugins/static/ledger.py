@@ -5,9 +5,9 @@ from typing import Any
 
 import paddle
 
-from trainer_plugins.compat import pir, static_io, tensors
-from trainer_plugins.compat.collectives import Ranks
-from trainer_plugins.compat.pir import Operation, Program, Value
+from trainer_plugins.compat.paddle import pir, static_io, tensors
+from trainer_plugins.compat.paddle.collectives import Ranks
+from trainer_plugins.compat.paddle.pir import Operation, Program, Value
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Adam's moments on the host."""
 
-from trainer_plugins.compat import op_names, pir
-from trainer_plugins.compat.pir import Program
+from trainer_plugins.compat.paddle import op_names, pir
+from trainer_plugins.compat.paddle.pir import Program
 from trainer_plugins.static.programs import Programs
 from trainer_plugins.static.report import Report
 

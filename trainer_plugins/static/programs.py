@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from trainer_plugins.compat import op_names, pir, static_io
-from trainer_plugins.compat.collectives import Ranks
-from trainer_plugins.compat.pir import Operation, Program, Value
+from trainer_plugins.compat.paddle import op_names, pir, static_io
+from trainer_plugins.compat.paddle.collectives import Ranks
+from trainer_plugins.compat.paddle.pir import Operation, Program, Value
 from trainer_plugins.static.ledger import Ledger
 
 ALREADY_RUN = object()  # in place of a startup program whose work is done

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from trainer_plugins.compat import collectives, op_names, pir
-from trainer_plugins.compat.collectives import Ranks
-from trainer_plugins.compat.pir import Operation, Program, Value
+from trainer_plugins.compat.paddle import collectives, op_names, pir
+from trainer_plugins.compat.paddle.collectives import Ranks
+from trainer_plugins.compat.paddle.pir import Operation, Program, Value
 from trainer_plugins.static.casts import HAS_COPY, broadcast_parameters, keep_half_copies, offload_masters
 from trainer_plugins.static.programs import Programs, Update
 from trainer_plugins.static.report import Report

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from trainer_plugins.compat import collectives, grads, tensors
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import collectives, grads, tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.gradients.flat_gradients import FlatGradients
 from trainer_plugins.gradients.gradients import Expected, Gradients
 from trainer_plugins.gradients.host_sums import HostSums

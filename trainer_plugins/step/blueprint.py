@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from paddle.nn import Layer
 
-from trainer_plugins.compat import clips, meshes, optimizers, tensors
-from trainer_plugins.compat.optimizers import Optimizer
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import clips, meshes, optimizers, tensors
+from trainer_plugins.compat.paddle.optimizers import Optimizer
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.gradients.gradients import DISTRIBUTED
 from trainer_plugins.parallel import mesh_checks
 from trainer_plugins.parallel.data_parallel import Parallel

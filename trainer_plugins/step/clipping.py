@@ -5,8 +5,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from trainer_plugins import dtypes
-from trainer_plugins.compat import clips, optimizers
+from trainer_plugins.compat.paddle import clips, optimizers
+from trainer_plugins.foundation import dtypes
 from trainer_plugins.memory.link import Link
 from trainer_plugins.parallel.exchange import Exchange
 from trainer_plugins.step import norms

@@ -6,11 +6,11 @@ from contextlib import ExitStack
 import numpy as np
 import paddle
 
-from trainer_plugins.compat import grads, meshes, tensors
-from trainer_plugins.compat.clips import GradientClip
-from trainer_plugins.compat.collectives import Ranks
-from trainer_plugins.compat.optimizers import Group
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import grads, meshes, tensors
+from trainer_plugins.compat.paddle.clips import GradientClip
+from trainer_plugins.compat.paddle.collectives import Ranks
+from trainer_plugins.compat.paddle.optimizers import Group
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.memory.link import Link
 from trainer_plugins.parallel.gathering import gathered
 from trainer_plugins.updates.lane import Lane

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import paddle
 
-from trainer_plugins import dtypes
-from trainer_plugins.compat import grads, tensors
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import grads, tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.foundation import dtypes
 from trainer_plugins.kernels.norm_loop import squared_norms
 from trainer_plugins.memory.link import Link
 from trainer_plugins.planning.specs import SPARSE

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from trainer_plugins.compat import slots
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import slots
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.planning.specs import MASTER
 from trainer_plugins.step.blueprint import Blueprint
 

@@ -4,10 +4,12 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from trainer_plugins import dtypes
-from trainer_plugins.compat import devices, grads, meshes, optimizers, scalers
-from trainer_plugins.compat.slots import Slot, StateTables
-from trainer_plugins.compat.tensors import Tensor, local, number
+from trainer_plugins.access.gradient_access import GradientAccess
+from trainer_plugins.access.state_access import StateAccess
+from trainer_plugins.compat.paddle import devices, grads, meshes, optimizers, scalers
+from trainer_plugins.compat.paddle.slots import Slot, StateTables
+from trainer_plugins.compat.paddle.tensors import Tensor, local, number
+from trainer_plugins.foundation import dtypes
 from trainer_plugins.memory import host_memory
 from trainer_plugins.memory.link import Link
 from trainer_plugins.parallel.exchange import Edited
@@ -17,8 +19,6 @@ from trainer_plugins.step import norms, saved_state
 from trainer_plugins.step.assembly import Assembly
 from trainer_plugins.step.blueprint import Blueprint
 from trainer_plugins.step.clipping import Clipper
-from trainer_plugins.step.gradient_access import GradientAccess
-from trainer_plugins.step.state_access import StateAccess
 from trainer_plugins.updates.lane import Lane
 
 
@@ -42,7 +42,9 @@ class Step:
         self.assembly = assembly = Assembly(blueprint, link)
         self.lanes, self.exchange, self.residency = assembly.lanes, assembly.exchange, assembly.residency
         self.clipper = Clipper(blueprint, self.lanes, self.exchange, link)
-        self.gradients = GradientAccess(blueprint, self.lanes, self.exchange, assembly.sharded_gradients, on_touch)
+        self.gradients = GradientAccess(
+            blueprint.optimizer, blueprint.parallel, self.lanes, self.exchange, assembly.sharded_gradients, on_touch
+        )
         shards = assembly.hidden_state()
         self.hides_state = bool(shards)  # whether the optimizer's tables need this step to show it
         self.state = StateAccess(self._tables, shards, link)

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import paddle
 
-from trainer_plugins.compat import grads, tensors
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import grads, tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.step.step import Step
 
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from paddle.nn import Layer
 
-from trainer_plugins.compat import grads, meshes, slots, tensors
-from trainer_plugins.compat.optimizers import Group, Optimizer
-from trainer_plugins.compat.outline import Outline
-from trainer_plugins.compat.slots import Slot
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import grads, meshes, slots, tensors
+from trainer_plugins.compat.paddle.optimizers import Group, Optimizer
+from trainer_plugins.compat.paddle.slots import Slot
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.gradients.gradients import DISTRIBUTED
 from trainer_plugins.planning.specs import ParamSpec, SlotSpec, UpdateSpec
+from trainer_plugins.runtime.outline import Outline
 from trainer_plugins.updates.registry import rule_for
 from trainer_plugins.updates.settings import Settings
 

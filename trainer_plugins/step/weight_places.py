@@ -1,6 +1,6 @@
 """Puts a model's weights where a plan wants them, and says where they go when training ends."""
 
-from trainer_plugins.compat import devices, tensors
+from trainer_plugins.compat.paddle import devices, tensors
 from trainer_plugins.groups.group import Group
 from trainer_plugins.groups.shard_source import ShardSource
 from trainer_plugins.memory import room

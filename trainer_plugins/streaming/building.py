@@ -6,13 +6,16 @@ from contextlib import contextmanager
 
 from paddle.nn import Layer
 
-from trainer_plugins.compat import callers, devices, interception, layers, loaders, optimizers, rnns, tensors, versions
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.checkpoint import loaders
+from trainer_plugins.compat import versions
+from trainer_plugins.compat.paddle import callers, devices, layers, optimizers, tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.groups.group import Group
+from trainer_plugins.hooks import interception
 from trainer_plugins.memory.link import Link
-from trainer_plugins.patches import Patches
 from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB
-from trainer_plugins.streaming import placing
+from trainer_plugins.streaming import placing, rnns
 from trainer_plugins.streaming.residency import Residency
 
 

@@ -5,16 +5,18 @@ from collections.abc import Collection, Iterable
 
 from paddle.nn import Layer
 
-from trainer_plugins.compat import buffers, devices, layers, references, rnns, versions
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat import versions
+from trainer_plugins.compat.native import references
+from trainer_plugins.compat.paddle import buffers, devices, layers
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.foundation.log import size_text
 from trainer_plugins.groups.group import Group
 from trainer_plugins.groups.host_copy import HostCopy
 from trainer_plugins.groups.host_source import HostSource
-from trainer_plugins.log import size_text
 from trainer_plugins.memory.link import Link
+from trainer_plugins.streaming import large_buffers, rnns
 from trainer_plugins.streaming.residency import Residency
 
-_LARGE_BUFFER_BYTES = 16 << 10
 _OWN_REFERENCES = 3  # to a tensor on the host: its source's, its host copy's, and the count's
 
 
@@ -105,7 +107,7 @@ def add_to_host(residency: Residency, tensor: Tensor, link: Link) -> Group:
 
 
 def buffers_to_host(layer: Layer, residency: Residency, link: Link) -> None:
-    for buffer in buffers.open_large(layer, _LARGE_BUFFER_BYTES):
+    for buffer in large_buffers.opened(layer):
         add_to_host(residency, buffer, link)
         residency.watch(layer)
 

@@ -7,16 +7,18 @@ from typing import Any
 from paddle.nn import Layer
 
 from trainer_plugins.access.weight_access import WeightAccess
-from trainer_plugins.compat import backward, exports, interception, layer_hooks, layers, sharded_weights, transposes
-from trainer_plugins.compat.outline import Outline
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.checkpoint import exports, flex_entries, transposes
+from trainer_plugins.compat.paddle import layers
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.converters import lookups
+from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.groups.group import Group, Source
 from trainer_plugins.groups.registry import Groups
-from trainer_plugins.patches import Patches
+from trainer_plugins.hooks import backward, interception, layer_hooks
 from trainer_plugins.runtime import layer_plans
 from trainer_plugins.runtime.calls import Calls
 from trainer_plugins.runtime.fetcher import Fetcher
+from trainer_plugins.runtime.outline import Outline
 
 
 class Residency:
@@ -94,8 +96,8 @@ class Residency:
         """The passes are over. Groups that other code still refers to stay, and `refresh` brings them up to date."""
         self._calls.end_step()
         self.fetcher.end_pass()
-        self.access.loans.returned.clear()
-        self.access.loans.end_unused()
+        self.access.borrowed.returned.clear()
+        self.access.borrowed.end_unused()
         self.fetcher.evict_unused()
         for group in self.groups:
             group.keep_changes()
@@ -116,7 +118,7 @@ class Residency:
 
     def _forget(self, group: Group) -> None:
         self.fetcher.forget()
-        self.access.loans.end(group)
+        self.access.borrowed.end(group)
         self.groups.remove(group)
 
     def _before_forward(self) -> None:
@@ -161,7 +163,7 @@ class _Hooks:
             if not layers.is_compiled(layer):
                 layer_hooks.watch_attributes(layer, self._access.hand_out, self._access.list_out, patches)
             layer_hooks.watch_state_dict(layer, self._access.hand_out_entry, patches)
-            sharded_weights.watch(layer, self._access.hand_out, patches)
+            flex_entries.watch(layer, self._access.hand_out, patches)
             transposes.in_save_pretrained(layer, patches)
             exports.from_the_host(layer, patches)
 

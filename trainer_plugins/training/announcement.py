@@ -1,7 +1,7 @@
 """The line that tells the user what lives where."""
 
-from trainer_plugins.compat import clips, devices
-from trainer_plugins.log import size_text
+from trainer_plugins.compat.paddle import clips, devices
+from trainer_plugins.foundation.log import size_text
 from trainer_plugins.parallel.data_parallel import Parallel
 from trainer_plugins.planning.compact import EXACT
 from trainer_plugins.planning.planner import LanePlan, Tier

@@ -5,10 +5,11 @@ import shlex
 from collections.abc import Callable
 from typing import TypeVar
 
-from trainer_plugins import host
-from trainer_plugins.compat import collectives, devices, trainers
-from trainer_plugins.compat.trainer_types import AnyTrainer, Arguments
-from trainer_plugins.log import logger, size_text
+from trainer_plugins.compat.paddle import collectives, devices
+from trainer_plugins.compat.trainers import trainers
+from trainer_plugins.compat.trainers.trainer_types import AnyTrainer, Arguments
+from trainer_plugins.foundation import host_limits
+from trainer_plugins.foundation.log import logger, size_text
 from trainer_plugins.planning import footprint
 from trainer_plugins.planning.durations import Work
 from trainer_plugins.planning.fitting import Batch, Choices, Fitting, Measurement, without_state
@@ -109,7 +110,7 @@ class AutoFit:
 
     def _choose(self, args: Arguments) -> None:
         planned = self.run.prepare().blueprint.plan
-        host_room = host.memory().available // host.local_ranks() + footprint.peak(planned).host
+        host_room = host_limits.memory().available // host_limits.local_ranks() + footprint.peak(planned).host
         own = self._measure(args), self._budget - self._excess, host_room
         measurements, budgets, host_rooms = zip(*collectives.of_all_ranks(own), strict=True)
         measured = max(measurements, key=lambda one: one.others + one.working + one.saved)

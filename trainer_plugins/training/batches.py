@@ -6,8 +6,8 @@ from itertools import chain, islice
 
 import numpy as np
 
-from trainer_plugins.compat.tensors import Tensor
-from trainer_plugins.patches import Patches
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.planning.fitting import Batch
 
 _END = object()

@@ -1,10 +1,10 @@
 """What to tell a user whose device has run out of memory."""
 
-from trainer_plugins.compat import devices, grads, optimizers, slots, tensors
-from trainer_plugins.compat.tensors import Tensor
-from trainer_plugins.compat.trainer_types import AnyTrainer
-from trainer_plugins.gradients import loans
-from trainer_plugins.log import size_text
+from trainer_plugins.compat.paddle import devices, grads, optimizers, slots, tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.compat.trainers.trainer_types import AnyTrainer
+from trainer_plugins.foundation.log import size_text
+from trainer_plugins.gradients import borrowed_gradients
 from trainer_plugins.planning import footprint
 from trainer_plugins.training.run import Run
 
@@ -15,7 +15,7 @@ def explain(error: BaseException, trainer: AnyTrainer, run: Run | None) -> Memor
         return None
     lent = [param for lane in run.step.lanes for param in lane.gradients.lent_parameters()] if run and run.step else []
     if len(lent) > 1:  # the gradients that the user's code holds leave no room for what it computes from them
-        return loans.no_room(lent[-1].name, len(lent) - 1)
+        return borrowed_gradients.no_room(lent[-1].name, len(lent) - 1)
     if "ResourceExhausted" not in str(error):
         return None
     held = _held(trainer, run)

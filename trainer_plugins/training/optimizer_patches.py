@@ -5,15 +5,16 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Protocol, TypeVar
 
-from trainer_plugins.compat import callers, grads, interception, optimizers, scalers, slots
-from trainer_plugins.compat.optimizers import AnyOptimizer, Optimizer
-from trainer_plugins.compat.scalers import Scaler
-from trainer_plugins.compat.slots import StateDict
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import callers, grads, optimizers, scalers, slots
+from trainer_plugins.compat.paddle.optimizers import AnyOptimizer, Optimizer
+from trainer_plugins.compat.paddle.scalers import Scaler
+from trainer_plugins.compat.paddle.slots import StateDict
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.gradients.gradients import Gradients
+from trainer_plugins.hooks import interception
 from trainer_plugins.parallel.data_parallel import Parallel
 from trainer_plugins.parallel.mesh_step import mesh_step
-from trainer_plugins.patches import Patches
 from trainer_plugins.planning.placement import Placement
 from trainer_plugins.step import saved_state, substitution
 from trainer_plugins.step.blueprint import Blueprint

@@ -8,10 +8,10 @@ from typing import Any
 import paddle
 from paddle.nn import Layer
 
-from trainer_plugins.compat import collectives
-from trainer_plugins.compat.collectives import Ranks
-from trainer_plugins.compat.optimizers import AnyOptimizer
-from trainer_plugins.log import logger
+from trainer_plugins.compat.paddle import collectives
+from trainer_plugins.compat.paddle.collectives import Ranks
+from trainer_plugins.compat.paddle.optimizers import AnyOptimizer
+from trainer_plugins.foundation.log import logger
 from trainer_plugins.parallel import agreement
 from trainer_plugins.parallel.data_parallel import Parallel, excluded_parameters, refuse_sparse
 from trainer_plugins.planning.compact import EXACT

@@ -1,11 +1,11 @@
 """Refusals that come before the first step."""
 
-from trainer_plugins import host
-from trainer_plugins.compat import collectives, devices, optimizers, slots, tensors
-from trainer_plugins.compat.optimizers import AnyOptimizer
-from trainer_plugins.compat.tensors import Tensor
-from trainer_plugins.host import local_ranks
-from trainer_plugins.log import logger, size_text
+from trainer_plugins.compat.paddle import collectives, devices, optimizers, slots, tensors
+from trainer_plugins.compat.paddle.optimizers import AnyOptimizer
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.foundation import host_limits
+from trainer_plugins.foundation.host_limits import local_ranks
+from trainer_plugins.foundation.log import logger, size_text
 from trainer_plugins.memory import scratch
 from trainer_plugins.planning import footprint
 from trainer_plugins.planning.placement import Placement
@@ -22,7 +22,7 @@ def check_room(blueprint: Blueprint, *, final: bool) -> None:
         # Without our own parallelism the ranks do not wait for each other, and the others may have taken their room.
         neighbours = local_ranks() if placement.sharding or not final else 1
         scratch.check_room(placement.directory, stored.disk // shares * neighbours)
-        if host.is_in_memory(placement.directory):
+        if host_limits.is_in_memory(placement.directory):
             wanted += stored.disk
             if final:
                 logger.warning("--offload_dir %s is in RAM (tmpfs), so it saves none. Use a disk.", placement.directory)
@@ -32,7 +32,7 @@ def check_room(blueprint: Blueprint, *, final: bool) -> None:
         planned = {spec.name for spec in blueprint.plan.specs}  # buffers are in neither figure
         in_ram = [one for one in placing.host_copies(blueprint.model) if not one.is_on_disk]
         held += sum(one.size for one in in_ram if one.tensor.name in planned)
-    needed, available = wanted // shares * local_ranks(), host.memory().available + held * local_ranks()
+    needed, available = wanted // shares * local_ranks(), host_limits.memory().available + held * local_ranks()
     if needed > available and placement.offloads_parameters:
         raise MemoryError(
             f"The weights, gradients and optimizer state need {size_text(needed)} of host memory, and "

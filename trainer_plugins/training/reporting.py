@@ -5,9 +5,10 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from trainer_plugins.compat import devices, trainers
-from trainer_plugins.compat.trainer_types import AnyTrainer
-from trainer_plugins.log import size_text
+from trainer_plugins.compat.paddle import devices
+from trainer_plugins.compat.trainers import trainers
+from trainer_plugins.compat.trainers.trainer_types import AnyTrainer
+from trainer_plugins.foundation.log import size_text
 from trainer_plugins.training.run import Run
 
 _PREFIX = "offload_"

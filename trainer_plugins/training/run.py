@@ -11,16 +11,17 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
-from trainer_plugins.compat import devices, grads, layers, optimizers, slots, turns
-from trainer_plugins.compat.callers import Caller
-from trainer_plugins.compat.optimizers import AnyOptimizer, Optimizer
-from trainer_plugins.compat.scalers import Scaler
+from trainer_plugins.compat.paddle import devices, layers, optimizers, slots
+from trainer_plugins.compat.paddle.callers import Caller
+from trainer_plugins.compat.paddle.optimizers import AnyOptimizer, Optimizer
+from trainer_plugins.compat.paddle.scalers import Scaler
+from trainer_plugins.foundation.log import logger
+from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.gradients.gradients import UnexpectedGradients
-from trainer_plugins.log import logger
+from trainer_plugins.hooks import gradient_hooks, turns
 from trainer_plugins.memory.link import Link
 from trainer_plugins.parallel import agreement
 from trainer_plugins.parallel.data_parallel import Parallel
-from trainer_plugins.patches import Patches
 from trainer_plugins.planning.placement import Offload, Placement
 from trainer_plugins.planning.specs import SPARSE
 from trainer_plugins.runtime.activations import Activations, offload_activations
@@ -241,7 +242,7 @@ class Run:
     def _look_out_for_scalers(self, step: Step) -> None:
         """A plain loop may unscale master gradients that no keeper watches. By its first pass, it has its scaler."""
         if lanes := [lane for lane in step.lanes if lane.traits.main_grad and lane not in step.gradients.kept]:
-            grads.after_accumulation(lanes[-1].settings.params[-1:], self._on_master_gradient)
+            gradient_hooks.after_accumulation(lanes[-1].settings.params[-1:], self._on_master_gradient)
 
     def _on_master_gradient(self, _: int) -> None:
         if self.phase is Phase.TRAINING:

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trainer_plugins.compat import collectives, flex_checkpoints, saves, streaming, trainers
-from trainer_plugins.compat.trainer_types import AnyTrainer
-from trainer_plugins.patches import Patches
+from trainer_plugins.checkpoint import flex_checkpoints, piecewise
+from trainer_plugins.compat.paddle import collectives
+from trainer_plugins.compat.trainers import saves, trainers
+from trainer_plugins.compat.trainers.trainer_types import AnyTrainer
+from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.training.run import Run
 
 _UNFINISHED = ".unfinished-checkpoint"
@@ -24,12 +26,12 @@ class Saver:
         flex_checkpoints.save_weights_where_they_are(trainer, Patches())  # for good: streamed weights outlast the run
 
     def _save_model(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self._run.saving(streams_state=False), streaming.writing(self._trainer):
+        with self._run.saving(streams_state=False), piecewise.writing(self._trainer):
             return original(*args, **kwargs)
 
     def _save_checkpoint(self, save: Callable[[str], None]) -> None:
         trainer = self._trainer
-        with self._run.saving(streams_state=streaming.is_possible(trainer)), streaming.writing(trainer):
+        with self._run.saving(streams_state=piecewise.is_possible(trainer)), piecewise.writing(trainer):
             if saves.is_in_background(trainer.args):  # its files are still being written when the method returns
                 save("")
             else:

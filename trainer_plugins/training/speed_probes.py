@@ -6,7 +6,7 @@ from time import perf_counter
 import numpy as np
 import paddle
 
-from trainer_plugins import dtypes
+from trainer_plugins.foundation import dtypes
 from trainer_plugins.kernels.norm_loop import squared_norms
 from trainer_plugins.memory.link import Link
 from trainer_plugins.planning.durations import Speeds

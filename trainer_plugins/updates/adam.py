@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from trainer_plugins.compat import devices, probes
-from trainer_plugins.compat.tensors import number
+from trainer_plugins.compat.paddle import devices, probes
+from trainer_plugins.compat.paddle.tensors import number
 from trainer_plugins.kernels import adam_loop
 from trainer_plugins.kernels.compact_adam_loop import compact_adam
 from trainer_plugins.memory.columns import Column

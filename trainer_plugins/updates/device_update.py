@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import paddle
 
-from trainer_plugins.compat.streams import Mark
+from trainer_plugins.compat.paddle.streams import Mark
 from trainer_plugins.memory.columns import Column, Window
 from trainer_plugins.memory.link import Link, Pairs, Transfer
 from trainer_plugins.planning.layout import Bucket

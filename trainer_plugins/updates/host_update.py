@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from trainer_plugins.compat.streams import Mark
-from trainer_plugins.compat.tensors import Tensor, own_shape, shaped
+from trainer_plugins.compat.paddle.streams import Mark
+from trainer_plugins.compat.paddle.tensors import Tensor, own_shape, shaped
 from trainer_plugins.memory.columns import Column, Window
 from trainer_plugins.memory.link import Link, Pairs, Transfer, wait_for
 from trainer_plugins.planning.depths import UPDATE_WINDOWS

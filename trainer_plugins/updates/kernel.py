@@ -5,7 +5,7 @@ from typing import ClassVar, Protocol
 
 import numpy as np
 
-from trainer_plugins.compat.optimizers import Optimizer
+from trainer_plugins.compat.paddle.optimizers import Optimizer
 from trainer_plugins.kernels.elements import Operand
 from trainer_plugins.memory.columns import Column
 from trainer_plugins.planning.layout import Rows

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from trainer_plugins.compat.streams import Mark
+from trainer_plugins.compat.paddle.streams import Mark
 from trainer_plugins.gradients.gradients import Gradients
 from trainer_plugins.memory.optimizer_state import State
 from trainer_plugins.planning.layout import Layout

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from trainer_plugins.compat import optimizers
-from trainer_plugins.compat.optimizers import Optimizer
-from trainer_plugins.compat.tensors import number
+from trainer_plugins.compat.paddle import optimizers
+from trainer_plugins.compat.paddle.optimizers import Optimizer
+from trainer_plugins.compat.paddle.tensors import number
 from trainer_plugins.kernels.momentum_loop import descend
 from trainer_plugins.memory.columns import Column
 from trainer_plugins.planning.layout import Rows

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 import paddle
 
-from trainer_plugins.compat import devices, grads, optimizers, tensors
-from trainer_plugins.compat.slots import Slot, StateTables
-from trainer_plugins.compat.tensors import Tensor, shaped
+from trainer_plugins.compat.paddle import devices, grads, optimizers, tensors
+from trainer_plugins.compat.paddle.slots import Slot, StateTables
+from trainer_plugins.compat.paddle.tensors import Tensor, shaped
 from trainer_plugins.memory.columns import Column
 from trainer_plugins.planning.layout import Bucket, Span
 from trainer_plugins.updates.lane import Lane

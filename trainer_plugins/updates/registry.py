@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from trainer_plugins import dtypes
-from trainer_plugins.compat import optimizers
-from trainer_plugins.compat.optimizers import Optimizer
+from trainer_plugins.compat.paddle import optimizers
+from trainer_plugins.compat.paddle.optimizers import Optimizer
+from trainer_plugins.foundation import dtypes
 from trainer_plugins.planning.specs import SPARSE, SlotSpec
 from trainer_plugins.updates.adam import AdamKernel, AdamWKernel
 from trainer_plugins.updates.kernel import HostKernel

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainer_plugins.compat import optimizers
-from trainer_plugins.compat.optimizers import Group, Optimizer
-from trainer_plugins.compat.tensors import Tensor, number
+from trainer_plugins.compat.paddle import optimizers
+from trainer_plugins.compat.paddle.optimizers import Group, Optimizer
+from trainer_plugins.compat.paddle.tensors import Tensor, number
 
 
 class Scales(NamedTuple):

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from trainer_plugins.compat import tensors
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.memory.columns import Blocks
 from trainer_plugins.memory.link import Link
 from trainer_plugins.planning.layout import Block, Layout

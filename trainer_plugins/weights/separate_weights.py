@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trainer_plugins.compat import tensors
-from trainer_plugins.compat.addresses import Addresses
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.native.addresses import Addresses
+from trainer_plugins.compat.paddle import tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.memory.columns import Column, Separate
 from trainer_plugins.memory.link import Link
 from trainer_plugins.weights.weights import Weights, check_place

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.groups.group import Group
 from trainer_plugins.groups.shard_source import Shards, ShardSource
 from trainer_plugins.memory.columns import Blocks

@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from trainer_plugins.compat import tensors
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.groups import host_copy
 from trainer_plugins.groups.group import Group, State
 from trainer_plugins.groups.host_copy import HostCopy

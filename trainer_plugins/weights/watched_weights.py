@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from trainer_plugins.compat import interception
-from trainer_plugins.compat.interception import Effect, ValueKeeper
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.hooks import interception
+from trainer_plugins.hooks.interception import Effect, ValueKeeper
 
 T = TypeVar("T")
 

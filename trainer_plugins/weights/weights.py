@@ -7,8 +7,8 @@ from typing import Protocol
 
 import numpy as np
 
-from trainer_plugins.compat import tensors
-from trainer_plugins.compat.tensors import Tensor
+from trainer_plugins.compat.paddle import tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.memory.columns import Column
 
 

@@ -1,0 +1,1 @@
+"""Checkpoints and weight files in the stock formats, read and written a piece at a time."""

@@ -1,0 +1,84 @@
+"""A parameter's gradient, wherever Paddle keeps it, and the operators that measure one. No keeper hears of these."""
+
+from collections.abc import Sequence
+
+import paddle
+from paddle import _C_ops
+from paddle.base import core
+from paddle.nn import clip
+
+from trainer_plugins.compat.paddle.tensors import Tensor, dtype_name
+
+_own_gradient = Tensor.grad.__get__
+
+
+def has_main_grad(param: Tensor) -> bool:
+    """Under `amp_master_grad`, a hook moves the gradient to `param.main_grad`, in fp32."""
+    return "main_grad" in vars(param)
+
+
+def expected_dtype(param: Tensor) -> str:
+    return "float32" if has_main_grad(param) else dtype_name(param.dtype)
+
+
+def read(params: Sequence[Tensor], *, main: bool) -> list[Tensor | None]:
+    """The gradients of `params`, with None for a frozen one."""
+    if main:
+        return [None if param.stop_gradient else vars(param)["main_grad"] for param in params]
+    return core.eager.get_all_grads(params)
+
+
+def of(param: Tensor) -> Tensor | None:
+    gradient = vars(param)["main_grad"] if "main_grad" in vars(param) else _own_gradient(param)
+    if gradient is None or gradient._is_initialized():
+        return gradient
+    if not gradient.is_dist():
+        return None
+    # Paddle keeps one that it has released, and gives one without values to the ranks outside its mesh.
+    return None if paddle.distributed.get_rank() in gradient.process_mesh.process_ids else gradient
+
+
+def as_users_get_it(param: Tensor) -> Tensor | None:
+    """The one function here of which a keeper does hear."""
+    return param.main_grad if has_main_grad(param) else param.grad
+
+
+def bind(param: Tensor, gradient: Tensor) -> None:
+    """Makes `gradient` the tensor into which the backward pass adds."""
+    if has_main_grad(param):
+        vars(param)["main_grad"] = gradient
+    else:
+        Tensor._copy_gradient_from(param, gradient)
+        param._unset_fake_empty()  # after `clear_grad`, Paddle would replace the tensor instead
+
+
+def clear(param: Tensor, *, set_to_zero: bool) -> None:
+    """What the stock `clear_grad` does to one parameter."""
+    if param.stop_gradient:
+        return
+    if not has_main_grad(param):
+        Tensor.clear_gradient(param, set_to_zero)
+    elif (gradient := of(param)) is not None:
+        vars(param)["main_grad"] = gradient.zero_() if set_to_zero else None
+
+
+def unbind(param: Tensor) -> None:
+    """Leaves the parameter with no gradient. Whoever shares the tensor that was its gradient finds that empty."""
+    if has_main_grad(param):
+        vars(param)["main_grad"] = None
+    else:
+        Tensor.clear_gradient(param, False)
+
+
+def squared_norm(gradient: Tensor) -> Tensor:
+    """As the stock clip computes it: of shape [1], and in the gradient's type unless the user asked for fp32."""
+    if gradient.is_selected_rows():
+        gradient = clip.merge_selected_rows(gradient)._get_tensor_from_selected_rows()
+    return clip._squared_l2_norm(gradient)
+
+
+def scaled(gradient: Tensor, factor: float) -> Tensor:
+    """In place, unless the gradient is sparse."""
+    if gradient.is_selected_rows():
+        return paddle.scale(gradient, factor)
+    return _C_ops.scale_(gradient, factor, 0.0, True)

@@ -1,0 +1,1 @@
+"""How we hear of what Paddle and the user's code do: with tensors, layers, gradients and saved tensors."""

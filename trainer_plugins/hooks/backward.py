@@ -1,0 +1,94 @@
+"""The backward passes that are under way.
+
+Paddle tells a hook nothing about the pass that calls it, and has no place from which a hook's error could be raised.
+Every pass goes through one of two functions of `core.eager`, so the first hook of ours wraps those, for the rest of the
+process: such hooks cannot be removed.
+"""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from paddle.base import core
+
+from trainer_plugins.foundation.patches import Patches
+from trainer_plugins.hooks import hook_errors, turns
+
+_CREATE_GRAPH = 4  # its position among the arguments of `run_partial_grad`
+
+
+@dataclass(eq=False)
+class Pass:
+    """One call of `backward`, with the further ones that reentrant recompute makes inside it."""
+
+    is_running: bool = True
+
+
+class _Thread(threading.local):
+    current: Pass | None = None
+    depth = 0  # of passes of either kind
+    creates_graph = False
+    at_end: tuple[Callable[[], None], ...] = ()
+
+
+_thread = _Thread()
+
+
+@cache
+def watch() -> None:
+    patches = Patches()
+    patches.wrap(core.eager, "run_backward", _backward)
+    patches.wrap(core.eager, "run_partial_grad", _grad)
+
+
+def current() -> Pass | None:
+    """This thread's. `paddle.grad` is none, since it adds to no parameter's gradient."""
+    return _thread.current
+
+
+def is_running() -> bool:
+    """Whether this thread is in `backward` or in `paddle.grad`."""
+    return _thread.depth > 0
+
+
+def is_creating_graph() -> bool:
+    """Whether the gradients that are being computed are themselves to be differentiated."""
+    return _thread.creates_graph
+
+
+def at_end(hook: Callable[[], None]) -> None:
+    """Calls `hook` once, when a pass next ends well, even if that is one of reentrant recompute."""
+    _thread.at_end += (hook,)
+
+
+def _backward(original: Callable[..., Any], *args: Any) -> Any:
+    outer = _thread.current
+    own = outer or Pass()
+    try:
+        _thread.current = own
+        return turns.taking(_to_the_end, original, *args)
+    finally:
+        _thread.current, own.is_running = outer, outer is not None
+
+
+def _grad(original: Callable[..., Any], *args: Any) -> Any:
+    before = _thread.creates_graph
+    try:
+        _thread.creates_graph = args[_CREATE_GRAPH]
+        return turns.taking(_to_the_end, original, *args)
+    finally:
+        _thread.creates_graph = before
+
+
+def _to_the_end(original: Callable[..., Any], *args: Any) -> Any:
+    depth = _thread.depth
+    try:
+        _thread.depth = depth + 1
+        result = hook_errors.delivering(original, *args)
+    finally:
+        _thread.depth, hooks, _thread.at_end = depth, _thread.at_end, ()
+    for hook in hooks:
+        hook()
+    return result

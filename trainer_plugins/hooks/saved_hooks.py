@@ -1,0 +1,159 @@
+"""Lets our hooks on saved tensors share Paddle's one place for such hooks with those of other code.
+
+Note [One pair of hooks]
+Paddle allows one pair of hooks in the process, and both the user's `saved_tensors_hooks` and non-reentrant `recompute`
+want it. So the two functions that set and clear the pair are wrapped, from the first use of ours on. They
+note the other code's pair. While `around` runs, Paddle gets a pair that we have built from that one, and afterwards it
+has the other code's own again.
+"""
+
+import gc
+import threading
+from collections.abc import Callable
+from functools import cache
+from types import MethodType
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from paddle.autograd import saved_tensors_hooks
+from paddle.base import core
+
+from trainer_plugins.compat.paddle import tensors
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.foundation.patches import Patches
+from trainer_plugins.hooks import hook_errors, saved_tensors
+from trainer_plugins.hooks.saved_tensors import Packed, PackedShape, PackedTensor, PackedWeight
+
+T = TypeVar("T")
+Arguments = tuple[object, ...]
+
+_register, _reset = core.eager.register_saved_tensors_hooks, core.eager.reset_saved_tensors_hooks
+
+
+class Hooks(NamedTuple):
+    pack: Callable[[Any], Any]
+    unpack: Callable[[Any], Any]
+
+    def recomputed_arguments(self) -> Arguments | None:
+        """If these are the hooks of a non-reentrant `recompute`: the tuple in which it keeps its function's arguments.
+
+        Paddle and both trainers each have their own such `recompute`. All call `function(*args)` again in `unpack`.
+        """
+        names = getattr(getattr(self.unpack, "__code__", None), "co_freevars", ())
+        if {"function", "args", "holder_list"} <= set(names):
+            return self.unpack.__closure__[names.index("args")].cell_contents  # type: ignore[index]
+        return None
+
+
+class Saver(Protocol):
+    """Keeps some of the tensors that operators save in a way of its own."""
+
+    def pack(self, tensor: Tensor, *, is_checked: bool) -> Packed | None:
+        """None leaves the tensor to the next saver. With `is_checked`, reading it fails after a change in place."""
+
+    def adapt(self, theirs: Hooks) -> Hooks:
+        """Other code is putting its hooks in place."""
+        return theirs
+
+
+class _Place:
+    def __init__(self) -> None:
+        self.theirs = _found_in_place()
+        self.savers: tuple[Saver, ...] = ()
+        patches = Patches()
+        patches.wrap(core.eager, "register_saved_tensors_hooks", self._on_register)
+        patches.wrap(core.eager, "reset_saved_tensors_hooks", lambda _: self.fill(None, self.savers))
+
+    def fill(self, theirs: Hooks | None, savers: tuple[Saver, ...]) -> None:
+        self.theirs, self.savers = theirs, savers
+        _reset()
+        if savers:
+            combined = _Combined(theirs, savers)
+            _register(hook_errors.noting(combined.pack), hook_errors.noting(combined.unpack))
+        elif theirs:
+            _register(*theirs)
+
+    def _on_register(self, original: Callable[..., None], pack: Callable, unpack: Callable) -> None:
+        if self.theirs:
+            original(pack, unpack)  # raises, as it would without us
+        theirs = Hooks(pack, unpack)
+        for saver in self.savers:
+            theirs = saver.adapt(theirs)
+        self.fill(theirs, self.savers)
+
+
+_place = cache(_Place)
+
+
+def around(saver: Saver, action: Callable[[], T], *, is_first: bool = False) -> T:
+    """Calls `action` with the saver in place. Hooks that are left on would keep the process from ever exiting."""
+    place = _place()
+    theirs, savers = place.theirs, place.savers
+    try:
+        place.fill(theirs, (saver, *savers) if is_first else (*savers, saver))
+        result = action()
+        place.fill(place.theirs, savers)
+    except BaseException:  # not `finally`, which Ctrl-C could cut short
+        place.fill(theirs, savers)
+        raise
+    return result
+
+
+def has_foreign() -> bool:
+    """Whether other code has hooks in place."""
+    return _place().theirs is not None
+
+
+class _Combined:
+    """The other code's hooks see each tensor first and last, and the savers get whatever tensors they make of it."""
+
+    def __init__(self, theirs: Hooks | None, savers: tuple[Saver, ...]) -> None:
+        self._theirs, self._savers = theirs, savers
+        self._thread = threading.get_ident()  # Paddle also calls the hooks for the operators of other threads
+
+    def pack(self, value: object) -> object:
+        if self._theirs is None:
+            return self._kept(value, is_checked=True)
+        packed = self._theirs.pack(value)
+        # An alias of a weight, as `refined_recompute` makes, would keep a streamed one on the device.
+        if isinstance(value, Tensor) and value.persistable and isinstance(packed, Tensor):
+            packed = value if tensors.are_alike(value, packed) else packed
+        return self._kept(packed, is_checked=False)  # under hooks, Paddle checks nothing either
+
+    def unpack(self, packed: object) -> object:
+        return self._theirs.unpack(_read(packed)) if self._theirs else _read(packed)
+
+    def _kept(self, value: object, *, is_checked: bool) -> object:
+        if type(value) is tuple or type(value) is list:
+            return type(value)(self._kept(item, is_checked=False) for item in value)
+        if not isinstance(value, Tensor):
+            return value
+        if saved_tensors.is_shape_only(value):
+            return PackedShape(value)
+        if value.persistable and value.is_leaf:
+            return PackedWeight(value, is_checked=is_checked)
+        for saver in self._savers if self._thread == threading.get_ident() else ():
+            if packed := saver.pack(value, is_checked=is_checked):
+                return packed
+        return PackedTensor(value, is_checked=is_checked)
+
+
+def _read(packed: object) -> object:
+    if type(packed) is tuple or type(packed) is list:
+        return type(packed)(map(_read, packed))
+    return packed.read() if isinstance(packed, Packed) else packed
+
+
+def _found_in_place() -> Hooks | None:
+    """Those of a `with` block that began before we looked. Such a block holds its `__exit__` method until it ends."""
+    try:
+        _register(id, id)
+    except ValueError:
+        for found in gc.get_objects():
+            if type(found) is MethodType and found.__func__ is saved_tensors_hooks.__exit__:
+                return Hooks(found.__self__.pack_hook, found.__self__.unpack_hook)  # type: ignore[attr-defined]
+        raise RuntimeError(
+            "--offload_activations found hooks on saved tensors that it cannot call. Set them with "
+            "`with paddle.autograd.saved_tensors_hooks(...)`."
+        ) from None
+    _reset()
+    return None

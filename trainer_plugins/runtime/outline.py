@@ -1,0 +1,60 @@
+"""A model's layers, the tensors that each uses, and the repeated blocks that they lie in."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from paddle.nn import Layer
+
+from trainer_plugins.compat.paddle import layers
+from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.planning.groups import Scopes
+
+
+class Outline:
+    """A *repeated block* is an item of a `LayerList` or a `Sequential`. Where they nest, the innermost counts.
+
+    It refers to the model's tensors, and so is for the moment: see Note [Borrowed groups].
+    """
+
+    def __init__(self, roots: Iterable[Layer]) -> None:
+        self.layers = list(dict.fromkeys(layer for root in roots for layer in layers.eager_layers(root)))
+        self.used_by = {layer: layers.used_by(layer) for layer in self.layers}
+        self.tensors = list({id(tensor): tensor for used in self.used_by.values() for tensor in used}.values())
+        self._numbers = {layer: number for number, layer in enumerate(self.layers)}
+        self._users: dict[int, list[Layer]] = {}  # by the tensor's `id`
+        for layer, used in self.used_by.items():
+            for identity in dict.fromkeys(map(id, used)):
+                self._users.setdefault(identity, []).append(layer)
+        self._parents: Counter[Layer] = Counter()
+        self._in_block: dict[Layer, Scopes] = {}  # of the layers that lie in a repeated block
+        for layer in self.layers:
+            self._descend(layer)
+
+    def first_user(self, tensor: Tensor) -> int | None:
+        """Its number among `layers`."""
+        return self._numbers[users[0]] if (users := self._users.get(id(tensor))) else None
+
+    def is_tied(self, tensor: Tensor) -> bool:
+        return len(self._users.get(id(tensor), ())) > 1
+
+    def is_shared(self, layer: Layer) -> bool:
+        """Whether it is a sublayer of several."""
+        return self._parents[layer] > 1
+
+    def scopes(self, tensor: Tensor) -> Scopes:
+        """See `planning/groups.py`. A tied tensor has none."""
+        users = self._users.get(id(tensor), ())
+        if len(users) != 1:
+            return ()
+        return self._in_block[users[0]] if users[0] in self._in_block else self._own_scope(users[0])
+
+    def _descend(self, parent: Layer) -> None:
+        for name, child in () if layers.is_compiled(parent) else parent.named_children():
+            self._parents[child] += 1
+            if name.isdigit() and layers.has_forward(child):
+                self._in_block.setdefault(child, self._own_scope(child))
+            elif parent in self._in_block:
+                self._in_block.setdefault(child, self._in_block[parent] + self._own_scope(child))
+
+    def _own_scope(self, layer: Layer) -> Scopes:
+        return (self._numbers[layer],) if layers.has_forward(layer) else ()
