@@ -13,9 +13,9 @@ import paddle
 
 
 def pytest_collection_modifyitems(items):
-    """`tests/auto` needs a device that no test has used. Then come the largest files, so that workers end together."""
+    """`test_auto.py` needs an unused device. Then come the largest files, so that workers end together."""
     sizes = Counter(item.path for item in items)
-    items.sort(key=lambda item: (item.path.parent.name != "auto", -sizes[item.path]))
+    items.sort(key=lambda item: (item.path.name != "test_auto.py", -sizes[item.path]))
 
 
 def use(device):
@@ -39,3 +39,9 @@ def npu(cpu):
     use("npu")
     yield
     paddle.set_device("cpu")
+
+
+@pytest.fixture
+def lazy_device(npu):
+    with emulated_device.lazy(1):
+        yield

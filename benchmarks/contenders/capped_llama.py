@@ -17,8 +17,8 @@ from paddlenlp.trainer import Trainer
 
 from benchmarks.contenders import MAX_NORM
 from tests import emulated_device as emu
-from tests.auto.caps import built
 from tests.support import SMALL, make_trainer, parameter_count
+from tests.support.caps import built
 
 Flags = dict[str, Any]
 STEPS = 2

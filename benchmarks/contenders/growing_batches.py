@@ -8,8 +8,8 @@ import paddle
 
 from benchmarks.contenders.capped_llama import forked
 from tests import emulated_device as emu
-from tests.auto.caps import growing
 from tests.support import weights
+from tests.support.caps import growing
 
 
 def train(dtype: str, cap: int | None) -> dict[str, np.ndarray] | None:

@@ -8,8 +8,8 @@ from typing import Any
 
 import paddle
 
-from tests.parallel.models import Tagger
 from tests.support import Calls, make_trainer
+from tests.support.models import Tagger
 
 
 class Ready(Exception):

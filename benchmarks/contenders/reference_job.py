@@ -22,7 +22,7 @@ def hook_seconds(flags: dict[str, Any]) -> list[float]:
 def _timing() -> Any:
     import paddle
 
-    from tests import timing
+    from tests.support import timing
 
     paddle.set_device(f"npu:{paddle.distributed.get_rank()}")
     return timing

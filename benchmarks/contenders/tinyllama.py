@@ -7,8 +7,8 @@ from functools import partial
 import paddle
 
 from tests import emulated_device as emu
-from tests.auto.caps import built
 from tests.support import make_trainer, parameter_count
+from tests.support.caps import built
 
 SIZE = {"vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22}
 SIZE |= {"num_attention_heads": 32, "num_key_value_heads": 4, "max_position_embeddings": 2048}

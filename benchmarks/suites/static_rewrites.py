@@ -13,7 +13,7 @@ LAYERS, TARGET = 20, 12.0
 def run(settings: Settings) -> Table:
     import paddle
 
-    from tests.static.programs import Model
+    from tests.support.programs import Model
     from trainer_plugins import static
 
     def measure(names: list[str], layers: int) -> tuple[int, float]:

@@ -14,11 +14,21 @@ from paddlenlp.trainer import Trainer as StockTrainer
 from paddlenlp.trainer import TrainerCallback
 
 from tests import emulated_device as emu
-from tests import loops
-from tests.callbacks.test_offload import BF16, SETTINGS
-from tests.parallel import models
-from tests.support import SMALL, Calls, assert_close, llama, make_trainer, outcome, partly_frozen, train, weights
-from tests.updates.test_optimizers import BUCKET, EVERY, FORMS, SOMETIMES
+from tests.support import (
+    SMALL,
+    Calls,
+    assert_close,
+    llama,
+    loops,
+    make_trainer,
+    models,
+    outcome,
+    partly_frozen,
+    train,
+    weights,
+)
+from tests.support.optimizers import BUCKET, EVERY, FORMS, SOMETIMES
+from tests.support.settings import BF16, SETTINGS
 from trainer_plugins import NpuFlattenCallback, OffloadCallback, Trainer
 from trainer_plugins.training.run import run_of
 

@@ -9,10 +9,9 @@ from paddlenlp.trainer import Trainer as StockTrainer
 from paddlenlp.trainer.plugins.npu_plugin import npu_accelerate_plugin
 
 from tests import emulated_device as emu
-from tests import loops
-from tests.callbacks.test_offload import SETTINGS
-from tests.support import Calls, array, assert_close, make_trainer, outcome, train
-from tests.updates.test_optimizers import EVERY, FORMS, SOMETIMES, sparse_run
+from tests.support import Calls, array, assert_close, loops, make_trainer, outcome, train
+from tests.support.optimizers import EVERY, FORMS, SOMETIMES, sparse_run
+from tests.support.settings import SETTINGS
 from trainer_plugins import NpuFlattenCallback, OffloadCallback
 
 

@@ -15,7 +15,7 @@ from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.trainer import PdArgumentParser
 
 from tests import emulated_device as emu
-from tests.parallel.jobs import Job
+from tests.processes.jobs import Job
 from tests.support import SMALL, TINY, Calls, Tokens, default_dtype, llama, make_trainer, parameter_count
 from trainer_plugins import TrainingArguments, on_host
 from trainer_plugins.__main__ import main

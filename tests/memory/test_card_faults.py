@@ -10,8 +10,7 @@ import paddle
 import pytest
 
 from tests import emulated_device as emu
-from tests import loops
-from tests.support import assert_close, llama, outcome, train
+from tests.support import assert_close, llama, loops, outcome, train
 from trainer_plugins import OffloadCallback, on_host
 from trainer_plugins.compat.native import page_locks
 from trainer_plugins.compat.paddle import devices, probes, tensors

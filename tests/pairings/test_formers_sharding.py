@@ -6,7 +6,7 @@ import pytest
 
 from tests.pairings import installed
 from tests.pairings.runs import assert_close, outcome, paddle, start_fleet, train, weights
-from tests.parallel.jobs import Job
+from tests.processes.jobs import Job
 
 pytestmark = [installed.long, pytest.mark.skipif("paddleformers" not in installed.TRAINERS, reason="needs it")]
 

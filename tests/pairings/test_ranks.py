@@ -6,7 +6,7 @@ import pytest
 
 from tests.pairings import installed, runs
 from tests.pairings.runs import assert_close, paddle, train, weights
-from tests.parallel.jobs import Job
+from tests.processes.jobs import Job
 from trainer_plugins.compat import versions
 
 LEVELS = (0, 1, 2, 3)

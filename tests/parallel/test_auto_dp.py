@@ -11,15 +11,16 @@ from paddle.distributed.auto_parallel.api import dtensor_from_local
 from paddlenlp.trainer import Trainer as StockTrainer
 
 from tests import emulated_device as emu
-from tests.parallel import models
-from tests.parallel.jobs import Job
+from tests.processes.jobs import Job
 from tests.support import (
     SMALL,
     TINY,
     Calls,
+    assert_as_one_rank,
     assert_close,
     llama,
     make_trainer,
+    models,
     outcome,
     parameter_count,
     partly_frozen,
@@ -214,12 +215,6 @@ def job(tmp_path_factory):
         return Job("tests.parallel.test_auto_dp", ranks, device, folder)
 
     return job
-
-
-def assert_as_one_rank(results, expected, tolerance=1e-4):
-    assert_close(results[0], expected, tolerance)
-    for other in results[1:]:
-        assert_close(other, results[0], 0)
 
 
 @pytest.mark.parametrize(("ranks", "device", "case"), [(*key, case) for key, cases in JOBS.items() for case in cases])

@@ -8,7 +8,7 @@ import pytest
 from paddle import nn
 from paddle.distributed import fleet
 
-from tests.parallel.jobs import Job
+from tests.processes.jobs import Job
 from tests.support import Calls, assert_close, outcome, train
 
 

@@ -11,9 +11,8 @@ from paddle.distributed.auto_parallel.api import dtensor_from_local
 from paddle.distributed.fleet import auto
 
 from tests import emulated_device as emu
-from tests import loops
-from tests.parallel.jobs import Job
-from tests.support import assert_close
+from tests.processes.jobs import Job
+from tests.support import assert_close, loops
 from trainer_plugins import NpuFlattenCallback, OffloadCallback, sharded_data_parallel
 
 WHOLE, SPLITS = dist.Replicate(), {"up.weight": 1, "up.bias": 0, "down.weight": 0}

@@ -8,10 +8,9 @@ import pytest
 from paddle import nn
 from paddle.distributed.fleet import auto
 
-from tests.parallel.jobs import Job
-from tests.parallel.models import Experts
-from tests.parallel.test_auto_dp import assert_as_one_rank
-from tests.support import Tokens, assert_close, state
+from tests.processes.jobs import Job
+from tests.support import Tokens, assert_as_one_rank, assert_close, state
+from tests.support.models import Experts
 from trainer_plugins import sharded_data_parallel
 
 CONFIGS = {

@@ -12,9 +12,19 @@ from paddlenlp.peft import LoRAConfig, LoRAModel
 
 import trainer_plugins
 from tests import emulated_device as emu
-from tests import user_code
-from tests.parallel.jobs import Job
-from tests.support import SMALL, Calls, assert_close, llama, make_trainer, outcome, parameter_count, train, weights
+from tests.processes.jobs import Job
+from tests.support import (
+    SMALL,
+    Calls,
+    assert_close,
+    llama,
+    make_trainer,
+    outcome,
+    parameter_count,
+    train,
+    user_code,
+    weights,
+)
 from trainer_plugins.parallel import schedule
 
 LEVELS = range(4)

@@ -11,9 +11,9 @@ import pytest
 from paddle import nn
 
 from tests import emulated_device as emu
-from tests.parallel.models import Tagger
-from tests.static.programs import Run, adamw
 from tests.support import assert_close, outcome, train
+from tests.support.models import Tagger
+from tests.support.programs import Run, adamw
 from trainer_plugins.static import offload_master_parameters, offload_optimizer_state, rewrite_dist_model
 
 

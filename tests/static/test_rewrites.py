@@ -8,7 +8,7 @@ import paddle
 import pytest
 from paddle import optimizer as opt
 
-from tests.static.programs import Model, Run, adamw, device_bytes
+from tests.support.programs import Model, Run, adamw, device_bytes
 from trainer_plugins.static import (
     cast_parameters_in_optimizer,
     offload_master_parameters,

@@ -7,8 +7,8 @@ import paddle
 import paddle.distributed as dist
 import pytest
 
-from tests.parallel.jobs import Job
-from tests.static.programs import Model, Run
+from tests.processes.jobs import Job
+from tests.support.programs import Model, Run
 from trainer_plugins.static import cast_parameters_in_optimizer, offload_optimizer_state, shard_parameter_casts
 
 ORDERS = {

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from paddle import nn
 
 from tests import emulated_device as emu
-from tests import loops
-from tests.support import assert_close
+from tests.support import assert_close, loops
 from trainer_plugins import NpuFlattenCallback, OffloadCallback
 
 CLIPS = [None, nn.ClipGradByGlobalNorm(0.7), nn.ClipGradByNorm(1.5), nn.ClipGradByValue(0.8)]

@@ -5,9 +5,8 @@ import paddle
 import pytest
 from paddlenlp.trainer import Trainer as StockTrainer
 
-from tests import loops
-from tests.support import array, assert_close
-from tests.user_code import keeps_gradients
+from tests.support import array, assert_close, loops
+from tests.support.user_code import keeps_gradients
 from trainer_plugins import NpuFlattenCallback, OffloadCallback
 
 MOMENTS = ["on_step_begin", "on_substep_end", "on_optimizer_begin", "on_step_end"]

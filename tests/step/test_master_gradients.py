@@ -6,8 +6,7 @@ import pytest
 from paddle.distributed.fleet.utils import mix_precision_utils as mixed
 from paddlenlp.trainer import Trainer as StockTrainer
 
-from tests import loops, user_code
-from tests.support import Calls, array, assert_close, outcome, state, train
+from tests.support import Calls, array, assert_close, loops, outcome, state, train, user_code
 from trainer_plugins import NpuFlattenCallback, OffloadCallback
 
 FP16 = {"fp16": True, "fp16_opt_level": "O2", "adam_epsilon": 1e-3, "max_grad_norm": 0}

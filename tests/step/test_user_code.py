@@ -10,8 +10,18 @@ import pytest
 from paddlenlp.trainer import Trainer as StockTrainer
 
 from tests import emulated_device as emu
-from tests import loops, user_code
-from tests.support import SMALL, Calls, assert_close, llama, make_trainer, outcome, parameter_count, train
+from tests.support import (
+    SMALL,
+    Calls,
+    assert_close,
+    llama,
+    loops,
+    make_trainer,
+    outcome,
+    parameter_count,
+    train,
+    user_code,
+)
 from trainer_plugins import NpuFlattenCallback, OffloadCallback, whole
 
 TAKEN = {"offload_gradients": True}

@@ -9,10 +9,10 @@ import pytest
 from paddlenlp.trainer import Trainer as StockTrainer
 
 import trainer_plugins
-from tests.streaming.test_streamed_training import STREAMED, lazy_device  # noqa: F401
-from tests.streaming.test_unusual_models import Network
 from tests.support import Tokens, assert_close, make_trainer, weights
+from tests.support.streaming import STREAMED, Network
 
+pytestmark = pytest.mark.usefixtures("lazy_device")
 FLAGS = {
     "streamed": STREAMED | {"optimizer_bucket_mb": 0.01},
     "activations": {"offload_activations": True},

@@ -14,12 +14,13 @@ from paddlenlp.trainer import Trainer as StockTrainer
 from paddlenlp.transformers import refined_recompute
 
 from tests import emulated_device as emu
-from tests.streaming.test_streamed_training import STREAMED, lazy_device, trained  # noqa: F401
 from tests.support import array, assert_close
+from tests.support.streaming import STREAMED, trained
 from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.memory.link import Link
 from trainer_plugins.runtime.activations import offload_activations
 
+pytestmark = pytest.mark.usefixtures("lazy_device")
 ACTIVATIONS = {"offload_activations": True}
 
 

@@ -1,14 +1,12 @@
 """Device and host bytes with streamed weights, from before the model is built until after it is saved."""
 
 import gc
-import tracemalloc
 import weakref
 from functools import partial
 
 import numpy as np
 import paddle
 import pytest
-from paddlenlp.peft import LoRAConfig, LoRAModel
 from safetensors.numpy import save_file
 
 from tests import emulated_device as emu
@@ -18,13 +16,13 @@ from tests.support import (
     Calls,
     Tokens,
     assert_close,
-    default_dtype,
     llama,
     make_trainer,
     parameter_count,
     train,
     weights,
 )
+from tests.support.host_bytes import JOB, built, host_bytes
 from trainer_plugins import on_host
 from trainer_plugins.compat.paddle import devices
 from trainer_plugins.foundation import host_limits
@@ -33,17 +31,6 @@ from trainer_plugins.runtime.stash import Saved
 pytestmark = pytest.mark.usefixtures("npu")
 MIB = 2**20
 SMALL_ROOM, LAYER_MIB = 16 * MIB, 1.51  # in that room, a decoder layer is too large to be one group
-JOB = {"bf16": True, "fp16_opt_level": "O2", "optimizer_bucket_mb": 0.25, "max_steps": 2, "offload_parameters": True}
-
-
-def built(size, lora=False, **config):
-    with default_dtype("bfloat16"):
-        with on_host():
-            model = llama(size, **config)
-        if lora:
-            model = LoRAModel(model, LoRAConfig(target_modules=[".*q_proj.*"], r=2, dtype="bfloat16"))
-            model.mark_only_lora_as_trainable()
-    return model
 
 
 def peak(folder, size, tokens=(1, 4), config=(), with_build=True, **flags):
@@ -104,25 +91,6 @@ def test_traffic(tmp_path, kind):
     print(kind, last["h2d_bytes"] / count, last["d2h_bytes"] / count)
     assert 3.8 < last["h2d_bytes"] / count <= 4.2
     assert 1.9 < last["d2h_bytes"] / count <= 2.1
-
-
-def host_bytes(folder, lora=False, **flags):
-    """While loading, and afterwards."""
-
-    def note(**_):
-        traces = tracemalloc.take_snapshot().filter_traces([tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)])
-        held.append(sum(trace.size for trace in traces.traces))
-
-    held = []
-    tracemalloc.start()
-    try:
-        trainer = make_trainer(folder, partial(built, SMALL, lora), [Calls(on_step_end=note)], **JOB | flags)
-        note()
-        trainer.train()
-    finally:
-        tracemalloc.stop()
-    print(lora, flags, figures := (held[0] / parameter_count(trainer.model), held[-1] / parameter_count(trainer.model)))
-    return figures
 
 
 @pytest.mark.parametrize(

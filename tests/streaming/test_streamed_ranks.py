@@ -8,13 +8,23 @@ import pytest
 from paddlenlp.trainer import Trainer as StockTrainer
 
 from tests import emulated_device as emu
-from tests import user_code
-from tests.parallel import models
-from tests.parallel.jobs import Job
-from tests.step.test_uneven_epochs import uneven_epochs
-from tests.streaming.test_streamed_memory import built
-from tests.streaming.test_streamed_training import STREAMED, hosted
-from tests.support import SMALL, Calls, assert_close, llama, make_trainer, outcome, partly_frozen, train, weights
+from tests.processes.jobs import Job
+from tests.support import (
+    SMALL,
+    Calls,
+    assert_close,
+    llama,
+    make_trainer,
+    models,
+    outcome,
+    partly_frozen,
+    train,
+    user_code,
+    weights,
+)
+from tests.support.epochs import uneven_epochs
+from tests.support.host_bytes import built
+from tests.support.streaming import STREAMED, hosted
 from trainer_plugins.compat.paddle import devices
 from trainer_plugins.streaming import placing
 

@@ -10,55 +10,29 @@ from paddle import nn
 from paddlenlp import transformers
 from paddlenlp.trainer import Trainer as StockTrainer
 
-from tests import emulated_device as emu
-from tests import user_code
-from tests.parallel import models
 from tests.support import (
     TINY,
     Calls,
-    Tokens,
     array,
     assert_close,
     llama,
     make_trainer,
+    models,
     outcome,
     partly_frozen,
     train,
+    user_code,
     weights,
 )
-from trainer_plugins import OffloadCallback, on_host
+from tests.support.streaming import STREAMED, hosted, trained
+from trainer_plugins import OffloadCallback
 from trainer_plugins.hooks import absence
 from trainer_plugins.memory.link import Link
 from trainer_plugins.streaming import placing
 
-STREAMED = {"offload_parameters": True, "offload_activations": True}
+pytestmark = pytest.mark.usefixtures("lazy_device")
 BF16 = {"bf16": True, "fp16_opt_level": "O2"}
 WIDER = TINY | {"hidden_size": 64, "intermediate_size": 96}
-
-
-@pytest.fixture(autouse=True)
-def lazy_device(npu):
-    with emu.lazy(1):
-        yield
-
-
-def hosted(build):
-    def make():
-        with on_host():
-            return build()
-
-    return make
-
-
-def trained(folder, model, **flags):
-    paddle.distributed.fleet.meta_parallel.get_rng_state_tracker().reset()
-    trainer = make_trainer(
-        folder, model, **{"adam_epsilon": 1e-3, "per_device_train_batch_size": 2, "max_steps": 3, **flags}
-    )
-    trainer.train_dataset = Tokens(length=24)
-    trainer.train()
-    # The gradient of an attention's key bias is zero, but for rounding.
-    return {name: value for name, value in outcome(trainer).items() if np.linalg.norm(value) > 1e-7 or not value.any()}
 
 
 def assert_as_stock(folder, model, own, tolerance=1e-5, **common):

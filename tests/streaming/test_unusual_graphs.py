@@ -10,10 +10,11 @@ from paddle import nn
 from paddlenlp.trainer import Trainer as StockTrainer
 
 import trainer_plugins
-from tests.parallel.jobs import Job
-from tests.streaming.test_streamed_training import STREAMED, hosted, lazy_device, trained  # noqa: F401
+from tests.processes.jobs import Job
 from tests.support import assert_close
+from tests.support.streaming import STREAMED, hosted, trained
 
+pytestmark = pytest.mark.usefixtures("lazy_device")
 WIDTH = 96
 ELSEWHERE = []
 

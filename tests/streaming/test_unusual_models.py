@@ -14,37 +14,12 @@ from paddlenlp.trainer import Trainer as StockTrainer
 
 import trainer_plugins
 from tests import emulated_device as emu
-from tests.streaming.test_streamed_training import STREAMED, hosted, lazy_device, trained  # noqa: F401
 from tests.support import Calls, array, assert_close, llama, train, weights
+from tests.support.streaming import STREAMED, Block, Network, hosted, trained
 from trainer_plugins.hooks import absence, turns
 
+pytestmark = pytest.mark.usefixtures("lazy_device")
 WEIGHTS = {"offload_parameters": True, "optimizer_bucket_mb": 0.02}
-
-
-class Block(nn.Layer):
-    def __init__(self):
-        super().__init__()
-        self.first, self.second = nn.Linear(64, 64), nn.Linear(64, 64)
-
-    def forward(self, hidden):
-        return hidden + self.second(self.first(hidden).tanh())
-
-
-class Network(nn.Layer):
-    def __init__(self, block=Block, layers=2):
-        paddle.seed(7)
-        super().__init__()
-        self.embedding, self.head = nn.Embedding(64, 64), nn.Linear(64, 64)
-        self.blocks = nn.LayerList(block() for _ in range(layers))
-
-    def forward(self, input_ids, labels):
-        hidden = self.embedding(input_ids)
-        for block in self.blocks:
-            hidden = self.run(block, hidden)
-        return (nn.functional.cross_entropy(self.head(hidden), labels),)
-
-    def run(self, block, hidden):
-        return block(hidden)
 
 
 class Writing(Block):

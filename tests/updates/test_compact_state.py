@@ -7,11 +7,22 @@ import paddle
 import pytest
 from paddlenlp.trainer import Trainer as StockTrainer
 
-from tests import loops, user_code
-from tests.parallel import models
-from tests.parallel.jobs import Job
-from tests.streaming.test_streamed_memory import host_bytes
-from tests.support import TINY, Calls, array, assert_close, llama, outcome, state, train, weights
+from tests.processes.jobs import Job
+from tests.support import (
+    TINY,
+    Calls,
+    array,
+    assert_close,
+    llama,
+    loops,
+    models,
+    outcome,
+    state,
+    train,
+    user_code,
+    weights,
+)
+from tests.support.host_bytes import host_bytes
 from trainer_plugins import NpuFlattenCallback, OffloadCallback, TrainingArguments
 from trainer_plugins.kernels import threads
 

@@ -41,7 +41,7 @@ class Failure(str):
 def main(module, device, folder, *only):
     import paddle
 
-    from tests.parallel.jobs import Failure  # under its importable name, for pickle
+    from tests.processes.jobs import Failure  # under its importable name, for pickle
 
     rank, ranks = paddle.distributed.get_rank(), paddle.distributed.get_world_size()
     paddle.set_device(device if device == "cpu" else f"{device}:{rank}")

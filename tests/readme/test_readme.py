@@ -3,7 +3,7 @@ from pathlib import Path
 
 from trainer_plugins.training.run import run_of
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def blocks(language):

@@ -76,7 +76,7 @@ def main(folder):
 @pytest.fixture(scope="module")
 def guarded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("guarded")
-    (result,) = emu.run_ranks(1, ["-m", "tests.test_device_pointers", folder], timeout=300, lazy=1, guard=True)
+    (result,) = emu.run_ranks(1, ["-m", "tests.memory.test_device_pointers", folder], timeout=300, lazy=1, guard=True)
     assert result.returncode == 0, result.stderr[-6000:]
     return folder
 

@@ -14,7 +14,7 @@ from paddlenlp.trainer import Trainer as StockTrainer
 
 import trainer_plugins
 from tests import emulated_device as emu
-from tests.parallel.jobs import Job
+from tests.processes.jobs import Job
 from tests.support import SMALL, Calls, assert_close, llama, make_trainer, outcome, parameter_count, train
 from trainer_plugins.checkpoint import pickles
 
@@ -154,7 +154,7 @@ def scenarios(ranks, device):
 @pytest.mark.parametrize("ranks", PLACES)
 def test_saving_and_resuming_add_at_most_three_bytes_a_parameter(tmp_path, monkeypatch, ranks):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # so that freed memory leaves the process, and hides nothing
-    job = Job("tests.test_saves", ranks, "npu", tmp_path)
+    job = Job("tests.checkpoint.test_saves", ranks, "npu", tmp_path)
     figures = {f"{place} {unified}": job[f"{place} {unified}"] for place in PLACES[ranks] for unified in (False, True)}
     print(figures)
     assert np.max(list(figures.values())) <= 3, figures

@@ -145,5 +145,11 @@ def assert_close(found, expected, tolerance=1e-5):
         assert error <= tolerance * np.linalg.norm(wanted.astype(np.float64)), (name, error, np.linalg.norm(wanted))
 
 
+def assert_as_one_rank(results, expected, tolerance=1e-4):
+    assert_close(results[0], expected, tolerance)
+    for other in results[1:]:
+        assert_close(other, results[0], 0)
+
+
 def parameter_count(model):
     return sum(int(np.prod(param.shape)) for param in model.parameters())

@@ -6,8 +6,8 @@ import paddle
 import pytest
 
 from tests import emulated_device as emu
-from tests import timing
-from tests.parallel.jobs import Job
+from tests.processes.jobs import Job
+from tests.support import timing
 from trainer_plugins.compat.paddle import collectives, devices
 from trainer_plugins.kernels import add_loop
 from trainer_plugins.memory.link import Link
@@ -90,7 +90,7 @@ def scenarios(ranks, device):
 
 
 def test_collectives(tmp_path):
-    job = Job("tests.test_timed_device", 2, "npu", tmp_path, timeout=120)
+    job = Job("tests.emulated_device.test_timed_device", 2, "npu", tmp_path, timeout=120)
     assert job["missing wait"] == [(4, 8)] * 2
     assert job["beside"] == pytest.approx([4, 4], rel=0.01)
     assert job["late peer"] == pytest.approx([6, 6], rel=0.01)

@@ -10,8 +10,7 @@ from paddlenlp.trainer import PdArgumentParser
 from paddlenlp.trainer import Trainer as StockTrainer
 
 from tests import emulated_device as emu
-from tests.auto.caps import built, growing, rows
-from tests.parallel.jobs import Job
+from tests.processes.jobs import Job
 from tests.support import (
     SMALL,
     Calls,
@@ -23,6 +22,7 @@ from tests.support import (
     train,
     weights,
 )
+from tests.support.caps import built, growing, rows
 from trainer_plugins import OffloadCallback, TrainingArguments
 from trainer_plugins.compat.paddle import devices
 from trainer_plugins.foundation import host_limits
@@ -261,7 +261,7 @@ def scenarios(ranks, device):
 
 
 def test_all_ranks_choose_alike(tmp_path):
-    job = Job("tests.auto.test_auto", 2, "npu", tmp_path, timeout=240)
+    job = Job("tests.callbacks.test_auto", 2, "npu", tmp_path, timeout=240)
     model = partial(built, SHALLOW, "float32", False)
     trainer = make_trainer(tmp_path, model, gradient_accumulation_steps=2, adam_epsilon=1e-4)
     trainer.train_dataset = rows(RANK_LENGTHS, batch=1)

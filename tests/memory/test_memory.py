@@ -7,8 +7,7 @@ import paddle
 import pytest
 
 from tests import emulated_device as emu
-from tests import loops
-from tests.support import SMALL, Calls, llama, make_trainer, parameter_count
+from tests.support import SMALL, Calls, llama, loops, make_trainer, parameter_count
 from trainer_plugins import NpuFlattenCallback
 
 BF16 = {"bf16": True, "fp16_opt_level": "O2"}

@@ -13,8 +13,7 @@ import psutil
 import pytest
 
 from tests import emulated_device as emu
-from tests import loops
-from tests.support import SMALL, Calls, assert_close, llama, make_trainer, parameter_count, train
+from tests.support import SMALL, Calls, assert_close, llama, loops, make_trainer, parameter_count, train
 from trainer_plugins import NpuFlattenCallback, OffloadCallback
 from trainer_plugins.compat.paddle import probes, scalers, tensors
 from trainer_plugins.foundation import host_limits

@@ -9,9 +9,9 @@ import pytest
 from paddlenlp.utils.log import logger
 
 from tests import emulated_device as emu
-from tests.auto.caps import rows
-from tests.parallel.jobs import Job
+from tests.processes.jobs import Job
 from tests.support import SMALL, Calls, llama, make_trainer, train
+from tests.support.caps import rows
 
 pytestmark = pytest.mark.usefixtures("npu")
 
@@ -68,6 +68,6 @@ def scenarios(ranks, device):
 
 
 def test_a_full_device_is_explained(tmp_path):
-    job = Job("tests.test_messages", 1, "npu", tmp_path)  # here, other tests' tensors and gaps would count too
+    job = Job("tests.training.test_messages", 1, "npu", tmp_path)  # here, other tests' tensors and gaps would count too
     for remedy in REMEDIES:
         assert re.search(rf"holds 25\.\d+ MiB of weights.*{remedy}", job[remedy][0])

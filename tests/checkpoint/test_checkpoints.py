@@ -4,9 +4,7 @@ import paddle
 import pytest
 from paddlenlp.trainer import Trainer as StockTrainer
 
-from tests import loops
-from tests.parallel import models
-from tests.support import TINY, assert_close, llama, make_trainer, outcome, state, train
+from tests.support import TINY, assert_close, llama, loops, make_trainer, models, outcome, state, train
 from trainer_plugins import OffloadCallback, Trainer
 
 SAVING = {"save_strategy": "steps", "save_steps": 2}

@@ -15,8 +15,8 @@ import pytest
 from paddlenlp.trainer import Trainer as StockTrainer
 
 from tests import emulated_device as emu
-from tests.parallel.models import Tagger
 from tests.support import Calls, assert_close, llama, make_trainer, outcome, train, weights
+from tests.support.models import Tagger
 
 
 def everything(folder, **more):

@@ -6,9 +6,8 @@ import paddle
 import psutil
 import pytest
 
-from tests import loops
-from tests.support import make_trainer
-from tests.updates.test_optimizers import WITHOUT_KERNEL
+from tests.support import loops, make_trainer
+from tests.support.optimizers import WITHOUT_KERNEL
 from trainer_plugins import NpuFlattenCallback, OffloadCallback, TrainingArguments
 
 
