@@ -122,6 +122,10 @@ def before_accumulation(param: Tensor) -> None:
     vars(param)[_KEEPERS].gradient.before_accumulation(param)
 
 
+def gradient_keeper_of(param: Tensor) -> GradientKeeper | None:
+    return keepers.gradient if (keepers := vars(param).get(_KEEPERS)) else None
+
+
 def keeper_of(tensor: Tensor) -> ValueKeeper | None:
     return getattr(type(tensor), _VALUE_KEEPER, None)
 

@@ -5,10 +5,12 @@ from itertools import accumulate
 
 import numpy as np
 
+from trainer_plugins.access.late_clip import LateClip
 from trainer_plugins.compat.paddle import clips, optimizers
 from trainer_plugins.foundation import dtypes
 from trainer_plugins.memory.link import Link
 from trainer_plugins.parallel.exchange import Exchange
+from trainer_plugins.planning.specs import SPARSE
 from trainer_plugins.step import norms
 from trainer_plugins.step.blueprint import Blueprint
 from trainer_plugins.step.custom_clip import CustomClip
@@ -25,6 +27,7 @@ class Clipper:
         self._custom = CustomClip(lanes, blueprint.parallel.ranks if blueprint.parallel else None, link)
         self.global_norm: float | None = None  # of the latest step, before clipping
         self.is_in_plain_loop = True
+        self.late: dict[Lane, LateClip] = {}  # see Note [A clip that is put off]
         self._on_host = {lane for lane, plan in zip(lanes, blueprint.plan.lanes, strict=True) if plan.host_update}
         sizes = [len(lane.settings.params) for lane in lanes]
         *firsts, self._searched_sum = accumulate(sizes, initial=len(blueprint.groups))
@@ -58,16 +61,25 @@ class Clipper:
             scales.append(Scales(factor, np.where(clamped, lane_low, -np.inf), np.where(clamped, lane_high, np.inf)))
         return scales
 
+    def release(self) -> None:
+        while self.late:
+            self.late.popitem()[1].release()
+
     def _show(self, lane: Lane, kind: np.ndarray, factor: np.ndarray) -> np.ndarray:
         """The stock global clip works in place, which other code can see. Returns what is left to the update."""
         in_place = np.where(kind == clips.GLOBAL_NORM, factor, 1.0)
         if (in_place == 1).all():
             return factor
         # A trainer clears the gradients next. On the CPU, one more pass over them would slow every loop's step.
-        everywhere = self.is_in_plain_loop and self._link.remote
+        everywhere = self.is_in_plain_loop and (self._link.remote or self._blueprint.parallel is not None)
         is_staged = lane.gradients.column.on_host and self._link.remote
         by_update = lane not in self._on_host and not is_staged
-        return np.where(lane.gradients.show_clip(in_place, everywhere=everywhere, by_update=by_update), 1.0, factor)
+        done = lane.gradients.show_clip(in_place, everywhere=everywhere, by_update=by_update)
+        is_shown = everywhere or by_update or lane.gradients.taken or lane.gradients.expected.form == SPARSE
+        if self.is_in_plain_loop and not is_shown:
+            self.late[lane] = self.late.get(lane) or LateClip(lane.settings.params)
+            self.late[lane].put_off(np.where(done, 1.0, in_place))
+        return np.where(done, 1.0, factor)
 
     def _measure(self, present: Sequence[np.ndarray], sums: Sequence[np.ndarray]) -> Totals:
         """Over all ranks. It also tells the loss scaler of an overflow."""

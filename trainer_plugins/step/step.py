@@ -109,6 +109,8 @@ class Step:
         return flags
 
     def clear_gradients(self, *, set_to_zero: bool) -> None:
+        for late in self.clipper.late.values():
+            late.forget()
         self.gradients.clear_all(self.lanes, set_to_zero=set_to_zero)
 
     def release(self) -> set[str]:
@@ -116,6 +118,7 @@ class Step:
         self._take_changes()
         self.link.worker.finish()
         held = {param.name for lane in self.lanes for param in lane.gradients.held_parameters()}
+        self.clipper.release()
         self.gradients.release()
         self.assembly.release()
         self.residency = None
@@ -170,6 +173,8 @@ class Step:
     def _take_changes(self) -> None:
         """Ends the passes, and keeps what other code has done to weights, gradients and state."""
         self.state.take_changes()
+        for late in self.clipper.late.values():
+            late.apply()
         self.gradients.begin_step()
         if self.residency:
             self.residency.settle()

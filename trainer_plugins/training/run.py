@@ -250,6 +250,7 @@ class Run:
 
     def _forget_step(self) -> None:
         if self.step:
+            self.step.clipper.release()
             self.step.state.forget()
         self.step, self.phase = None, Phase.UNBUILT
 
