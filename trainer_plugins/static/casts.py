@@ -5,6 +5,7 @@ from typing import Any
 from trainer_plugins.compat.paddle import collectives, op_names, pir, tensors
 from trainer_plugins.compat.paddle.pir import Operation, Program
 from trainer_plugins.foundation import dtypes
+from trainer_plugins.static import foreign_loads
 from trainer_plugins.static.ledger import HalfCopy
 from trainer_plugins.static.programs import Programs, Update
 from trainer_plugins.static.report import Report
@@ -54,6 +55,8 @@ def keep_half_copies(programs: Programs, fusion_reads: bool) -> Report:
     for name, param in programs.parameters.items():
         if name not in updated and any(map(_casts_to_half, param.all_used_ops())):
             report.left[name] = "no optimizer updates it"
+    if wanted:
+        foreign_loads.watch_while_alive(programs.ledger)
     with pir.editing(programs.main):
         for update, casts in wanted:
             _replace_casts(programs, update, casts)
@@ -119,7 +122,7 @@ def _only_fuses(op: Operation) -> bool:
 def _replace_casts(programs: Programs, update: Update, casts: list[Operation]) -> None:
     param, dtype = update.stored("param"), casts[0].result(0).dtype
     pir.insert_after(param.get_defining_op())
-    half = pir.variable(f"{param.name}.half", param.shape, dtype)
+    half = pir.variable(foreign_loads.half_name(param.name), param.shape, dtype)
     for cast in casts:
         cast.result(0).replace_all_uses_with(half)
         cast.erase()

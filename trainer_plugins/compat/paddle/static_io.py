@@ -5,11 +5,17 @@ entry. So the program's own `list_vars` can hide variables, add some, and end th
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from functools import wraps
 from types import SimpleNamespace
 from typing import Any, Protocol
 
+import paddle
+from paddle.static import pir_io
+
 from trainer_plugins.compat.paddle.pir import Program, Value
+from trainer_plugins.foundation.patches import Patches
 
 
 class Hooks(Protocol):
@@ -62,6 +68,29 @@ def attach(program: Program, hooks: Hooks) -> None:
         hooks.after_load()
 
     program.list_vars, program.set_state_dict = list_vars, set_and_refresh
+
+
+def around_loads(writing: Callable[[Iterable[str]], AbstractContextManager[None]], patches: Patches) -> None:
+    """Until `patches` are undone, any program's loaders write variables inside `writing(their names)`."""
+    set_state_dict = paddle.pir.Program.set_state_dict
+
+    def set_var(original: Callable[..., None], name: str, values: object) -> None:  # for `paddle.static.load`
+        with writing([name]):
+            original(name, values)
+
+    def set_program_state(original: Callable[..., None], program: Program, state_dict: dict[str, Any]) -> None:
+        with writing(state_dict):
+            original(program, state_dict)
+
+    @wraps(set_state_dict)
+    def set_in_scope(program: Program, state_dict: dict[str, Any], scope: Any) -> None:
+        with paddle.static.scope_guard(scope), writing(state_dict):
+            set_state_dict(program, state_dict, scope)
+
+    patches.wrap(pir_io, "set_var", set_var)
+    patches.wrap(paddle.static, "set_program_state", set_program_state)
+    paddle.pir.Program.set_state_dict = set_in_scope
+    patches.also(lambda: setattr(paddle.pir.Program, "set_state_dict", set_state_dict))
 
 
 def _calling_function() -> str | None:
