@@ -24,7 +24,7 @@ def on_host() -> Iterator[None]:
     """Models that are built or loaded inside keep their weights in host memory, and run a layer at a time.
 
     Each tensor is drawn on the device before it moves, so the weights and the random generator end up as they would
-    without it. What `paddle.load` reads inside stays on the host too. On the CPU it does nothing.
+    without it. What `paddle.load` reads inside stays on the host too. Models built on the CPU stay plain.
 
     Example:
         with trainer_plugins.on_host():
@@ -33,24 +33,29 @@ def on_host() -> Iterator[None]:
     Raises:
         MemoryError: One tensor is too large for the device, or all of them for the host.
     """
-    if devices.kind() == "cpu":
-        yield
-        return
-    versions.require_paddle_3("on_host")
-    build, patches = _Build(), Patches()
-    patches.wrap(optimizers.current_block(), "create_parameter", build.create_parameter)
+    build, patches = None if devices.kind() == "cpu" else _Build(), Patches()
+
+    def create_parameter(original: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
+        nonlocal build
+        if build is None and devices.kind() != "cpu":  # under `run`, the script chooses its device inside the block
+            build = _Build()
+        return build.create_parameter(original, *args, **kwargs) if build else original(*args, **kwargs)
+
+    patches.wrap(optimizers.current_block(), "create_parameter", create_parameter)
     loaders.read_to_host(patches)
     try:
         yield
     finally:
         patches.undo()
-    build.finish()
+    if build:
+        build.finish()
 
 
 class _Build:
     """Paddle has no event for a finished layer. So each new parameter tells which constructors are still running."""
 
     def __init__(self) -> None:
+        versions.require_paddle_3("on_host")
         self._residency, self._link = Residency(), Link(int(DEFAULT_BUCKET_MB * 2**20))
         self._builders: dict[Layer, None] = {}
         self._outermost: Layer | None = None
