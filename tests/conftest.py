@@ -1,21 +1,43 @@
-"""One process holds both devices: the emulated accelerator is registered before Paddle is imported."""
+"""One process holds both devices, and each test starts from the same state of it."""
 
+import gc
 import os
 from collections import Counter
+from contextlib import ExitStack
 
 import pytest
 
 from tests import emulated_device
+from tests.processes import forks
 
-os.environ.update(emulated_device.environment())
+# The device is registered when Paddle is imported. NumPy's idle threads would spin on the other worker's core.
+os.environ.update(emulated_device.environment(), OPENBLAS_NUM_THREADS="1")
+gc.disable()  # until the imports are done
 
-import paddle
+import paddle  # noqa: E402
+from paddlenlp.utils.log import logger  # noqa: E402
+
+from tests.support import leftovers  # noqa: E402
+
+
+def pytest_configure(config):
+    logger.set_level("INFO")  # or each trainer prints 180 settings
+    if not hasattr(config, "workerinput"):  # workers inherit the servers
+        stack = ExitStack()
+        config.add_cleanup(stack.close)
+        stack.enter_context(forks.servers())
 
 
 def pytest_collection_modifyitems(items):
-    """`test_auto.py` needs an unused device. Then come the largest files, so that workers end together."""
+    """The largest files come first, so that workers end together."""
     sizes = Counter(item.path for item in items)
-    items.sort(key=lambda item: (item.path.name != "test_auto.py", -sizes[item.path]))
+    items.sort(key=lambda item: -sizes[item.path])
+
+
+def pytest_collection_finish():
+    """Collecting garbage among all the modules takes a quarter of a second, and tests of memory do it often."""
+    gc.freeze()
+    gc.enable()
 
 
 def use(device):
@@ -32,6 +54,10 @@ def cpu():
     use("cpu")
     # The trainer fills this once a process, with generators of whichever device it then has.
     paddle.distributed.fleet.meta_parallel.get_rng_state_tracker().reset()
+    variables = dict(os.environ)
+    yield
+    leftovers.restore_environment(variables)
+    leftovers.end_loaders()
 
 
 @pytest.fixture
@@ -45,3 +71,11 @@ def npu(cpu):
 def lazy_device(npu):
     with emulated_device.lazy(1):
         yield
+
+
+@pytest.fixture
+def gapless_device(npu):
+    """A cap of `release_cache()` and some bytes leaves exactly those bytes, whatever earlier tests have done."""
+    fillers = leftovers.fill_gaps()
+    yield
+    fillers.clear()

@@ -28,16 +28,9 @@ from trainer_plugins.compat.paddle import devices
 from trainer_plugins.foundation import host_limits
 from trainer_plugins.training.run import run_of
 
-pytestmark = pytest.mark.usefixtures("npu")
+pytestmark = pytest.mark.usefixtures("gapless_device")
 MIB = 2**20
 SHALLOW = SMALL | {"num_hidden_layers": 4}  # 3.4M parameters, or 52 MiB in training
-
-
-@pytest.fixture(scope="module", autouse=True)
-def unused_device():
-    """A tensor that another file leaves behind keeps its whole chunk reserved, and the gap would add to every cap."""
-    paddle.set_device("npu")
-    assert emu.release_cache() == 0, "Run this file first in its process, as `make test` does."
 
 
 def room(size):

@@ -23,7 +23,8 @@ def test_resuming_in_both_directions(npu, tmp_path, unified, precision):
 
     def check(trainer):
         # After resuming from a unified checkpoint, stock also lists the fp32 weights among the master weights.
-        assert_close({name: outcome(trainer)[name] for name in expected}, expected, 2e-2 if precision else 1e-5)
+        found = outcome(trainer)
+        assert_close({name: found[name] for name in expected}, expected, 2e-2 if precision else 1e-5)
 
     for name, mode in MODES.items():
         mode = mode | {"offload_dir": str(tmp_path)} if name == "disk" else mode

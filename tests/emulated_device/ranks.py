@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import IO
 
@@ -29,11 +29,13 @@ def run_ranks(
     link: float = 0,
     guard: bool = False,
     capture_output: bool = True,
+    start: Callable[..., subprocess.Popen[bytes]] = subprocess.Popen,
 ) -> list[subprocess.CompletedProcess[str]]:
     """Runs `python *argv` on `n` ranks, and returns their results in rank order.
 
     With `device="cpu"` the ranks use gloo and do not see the emulated device. Ranks are killed after `timeout`
     seconds, or soon after another has failed. They then have the return code -9, and their stderr says why.
+    `start` makes each process.
     """
     if n < 1:
         raise ValueError(f"The number of ranks must be at least 1, not {n}.")
@@ -50,7 +52,7 @@ def run_ranks(
         processes: list[subprocess.Popen[bytes]] = []
         try:
             for variables, (stdout, stderr) in zip(_rank_variables(n), outputs, strict=True):
-                processes.append(subprocess.Popen(command, env=shared | variables, stdout=stdout, stderr=stderr))
+                processes.append(start(command, env=shared | variables, stdout=stdout, stderr=stderr))
             reason = _supervise(processes, timeout)
         finally:
             killed = _kill_running(processes)

@@ -7,6 +7,7 @@ import traceback
 from pathlib import Path
 
 from tests import emulated_device as emu
+from tests.processes import forks
 
 
 class Job:
@@ -15,7 +16,7 @@ class Job:
     def __init__(self, module, ranks, device, folder, *argv, timeout=600):
         self.folder = folder
         argv = ["-m", __name__, module, device, folder, *argv]
-        self._ended = emu.run_ranks(ranks, argv, timeout, lazy=1, device=device)
+        self._ended = emu.run_ranks(ranks, argv, timeout, lazy=1, device=device, start=forks.start)
         files = [folder / f"rank{rank}.pickle" for rank in range(ranks)]
         self._results = [pickle.loads(file.read_bytes()) if file.exists() else {} for file in files]
 

@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <ctime>
@@ -10,7 +11,10 @@
 namespace emu {
 namespace {
 
-constexpr useconds_t kPollMicroseconds = 50;
+// A rank polls less often the longer it has waited, and so leaves the core to the rank that it waits for.
+constexpr useconds_t kShortestPollMicroseconds = 50;
+constexpr useconds_t kLongestPollMicroseconds = 2000;
+constexpr useconds_t kWaitedPerPoll = 16;
 constexpr time_t kPatienceSeconds = 120;
 
 }  // namespace
@@ -41,9 +45,11 @@ void Mailbox::receive(size_t sender, void* data, size_t size) {
   const std::string name = path(sender, rank, received_[sender]++);
   const time_t deadline = std::time(nullptr) + kPatienceSeconds;
   struct stat message;
-  while (stat(name.c_str(), &message) != 0) {
+  for (useconds_t waited = 0; stat(name.c_str(), &message) != 0;) {
     if (std::time(nullptr) > deadline) fail("gave up waiting for rank " + std::to_string(sender));
-    usleep(kPollMicroseconds);
+    const useconds_t pause = std::clamp(waited / kWaitedPerPoll, kShortestPollMicroseconds, kLongestPollMicroseconds);
+    usleep(pause);
+    waited += pause;
   }
   if (static_cast<size_t>(message.st_size) != size) {
     fail("expected " + std::to_string(size) + " bytes from rank " + std::to_string(sender) + " and got " +
