@@ -205,7 +205,8 @@ def test_the_choice_follows_the_limits(tmp_path):
         return (plan(tmp_path, PLAIN, *BUCKET, *argv)["fastest"] or {}).get("name")
 
     assert choice() == "flatten"
-    assert choice("--device-memory", "20MB") == choice("--reserve", "980MB")
+    small = "--bucket-mb", "0.0625"  # so that the groups are no larger on the large device
+    assert choice("--device-memory", "20MB", *small) == choice("--reserve", "980MB", *small)
     assert choice("--device-memory", "20MB", "--link-speed", "1", "--accumulation", "8") == "offload"
     assert choice("--device-memory", "20MB").startswith("parameters 0.")
     assert choice("--device-memory", "20MB", "--host-memory", "10MB") == "offload + directory"

@@ -58,6 +58,7 @@ class Job:
             return Activations(0, 0, 0)
         sizes = self.batch_size, self.sequence_length, dtypes.itemsize(self.dtype)
         options = {"flash": self.flash, "recompute": mode.recompute, "offloaded": mode.activations}
+        options["frozen"] = bool(self.lora_rank)
         return activations(self.shape.architecture, *sizes, **options)
 
     def estimate(self, mode: Mode) -> Estimate:
@@ -106,10 +107,8 @@ class Job:
         coming, group = ahead(groups), ahead(groups) // 2
         in_loss = head * (is_trained and not mode.activations) + (head + coming) * is_fetched
         in_layer = matrix * is_trained * (1 + (mode.gradients or is_fetched))
-        if (
-            is_fetched and mode.recompute
-        ):  # the layer has all its weights at once, and if it is split the last one's too
-            in_layer += coming + (2 if group <= matrix else 1) * sum(matrices) // model.layers
+        if is_fetched and mode.recompute:  # the layer has all its weights at once, beside the last one's gradients
+            in_layer += coming + 2 * sum(matrices) // model.layers
         elif is_fetched:  # offloaded activations peak in attention, between two products with weights
             in_layer += coming + (group if group > matrix else matrix * (not mode.activations))
         return max(saved.in_loss + in_loss, saved.in_layer + in_layer)

@@ -26,7 +26,15 @@ class Activations(NamedTuple):
 
 
 def activations(
-    model: Architecture, rows: int, length: int, element: int, *, flash: bool, recompute: bool, offloaded: bool
+    model: Architecture,
+    rows: int,
+    length: int,
+    element: int,
+    *,
+    flash: bool,
+    recompute: bool,
+    offloaded: bool,
+    frozen: bool,
 ) -> Activations:
     """`element` is the bytes of a value. Without `flash`, attention keeps a score for each pair of tokens.
 
@@ -36,6 +44,7 @@ def activations(
     scores = 0 if flash else model.heads * length
     if model.is_decoder:  # norms and the softmax work in fp32
         layer = 8 * hidden + element * (5 * hidden + 3 * model.query) + 3 * inner + scores * (4 + 2 * is_half)
+        layer -= 2 * element * hidden * frozen  # a frozen norm does not keep what its weight multiplies
         temporaries = max(10 * scores - 3 * inner if recompute else 12 * scores - inner, 2 * inner)
         in_attention = 15 * (scores + hidden)  # all that its backward pass has at once
     else:  # with the masks of dropout

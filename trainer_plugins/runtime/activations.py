@@ -42,7 +42,7 @@ def offload_activations(model: Layer, link: Link, patches: Patches) -> "Activati
 
 class Activations:
     def __init__(self, model: Layer, link: Link, patches: Patches) -> None:
-        self._link, self._arena = link, Arena()
+        self._link, self._arena = link, Arena(link.limit)
         self.stash = Stash(link, self._arena)  # of the latest forward pass
         self.is_wanted, self._sent_bytes = True, 0
         self._running: _Forward | None = None

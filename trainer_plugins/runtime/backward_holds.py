@@ -14,6 +14,7 @@ A group may go once no node that is still to run needs it. How we know depends o
 Whatever is left goes at the next forward pass or the step.
 """
 
+import weakref
 from collections.abc import Hashable, Iterable
 from functools import partial
 
@@ -41,10 +42,11 @@ class BackwardHolds:
         self._unfinished: list[Group] = []  # trained groups whose layer has ended
         self._hooked: set[int] = set()  # the tensors whose gradients we hear of
         self._has_begun = False
+        self._latest: _LayerBackward | None = None
 
     def watch(self, used: dict[Group, int | None], inputs: Iterable[Tensor], outputs: Iterable[Tensor]) -> None:
         """`used` says, of each frozen or tied group, how many nodes the call has made that save it."""
-        _LayerBackward(self, used, inputs, outputs)
+        self._latest = _LayerBackward(self, used, inputs, outputs, self._latest)
 
     def hold_recomputed(self, groups: Iterable[Group]) -> None:
         self._hold(groups, _RECOMPUTED)
@@ -122,19 +124,32 @@ class _LayerBackward:
     """Turns the gradients of one call's outputs and inputs into its beginning and end. A graph may run many times."""
 
     def __init__(
-        self, holds: BackwardHolds, used: dict[Group, int | None], inputs: Iterable[Tensor], outputs: Iterable[Tensor]
+        self,
+        holds: BackwardHolds,
+        used: dict[Group, int | None],
+        inputs: Iterable[Tensor],
+        outputs: Iterable[Tensor],
+        previous: "_LayerBackward | None",
     ) -> None:
         self._holds, self._used = holds, used
         self._floors: dict[Group, int | None] = {}
         self._begun: set[int] = set()  # the outputs that have their gradient in this pass
         computed, sources = _computed(outputs), _computed(inputs)
         self._has_several_outputs, self._inputs, self._ended = len(computed) > 1, len(sources), 0
+        self._first_output = weakref.ref(computed[0]) if computed else None
+        self._follower: _LayerBackward | None = None  # the call that took the first output as an input
         for number, tensor in enumerate(computed):
             gradient_hooks.on_gradient(tensor, hook_errors.noting(partial(self._on_output, number)))
         for tensor in sources if computed else ():
-            gradient_hooks.on_gradient(tensor, hook_errors.noting(self._on_input))
+            # Hooks run in the order in which they were made. This call has to end before the previous one begins.
+            if previous and previous._first_output and previous._first_output() is tensor:
+                previous._follower = self
+            else:
+                gradient_hooks.on_gradient(tensor, hook_errors.noting(self._on_input))
 
-    def _on_output(self, number: int, _: Tensor) -> None:
+    def _on_output(self, number: int, gradient: Tensor) -> None:
+        if self._follower and number == 0:
+            self._follower._on_input(gradient)
         if not self._begun or number in self._begun:
             self._begun, self._ended = set(), 0
             if self._has_several_outputs:  # the next pass may come by another output

@@ -4,6 +4,7 @@ A call holds the groups of its layer's plan, and any other that its code touches
 `BackwardHolds`, which fetches them again when their turn comes.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 from threading import get_ident
@@ -21,7 +22,7 @@ from trainer_plugins.hooks.interception import Effect
 from trainer_plugins.planning.depths import ahead
 from trainer_plugins.runtime.backward_holds import UNTIL_THE_STEP, BackwardHolds, savers
 from trainer_plugins.runtime.fetcher import Fetcher
-from trainer_plugins.runtime.layer_plans import LayerPlan, count_users
+from trainer_plugins.runtime.layer_plans import LayerPlan
 from trainer_plugins.runtime.saved_views import SavedViews
 
 
@@ -43,9 +44,11 @@ class Calls:
         self._tied: set[Group] = set()
         self._viewing: set[type] = set()  # kinds of layer whose graphs have saved views of a weight
 
-    def follow(self, roots: list[Layer], plans: dict[Layer, LayerPlan]) -> None:
+    def follow(self, roots: list[Layer], plans: dict[Layer, LayerPlan], tables: list[Group]) -> None:
+        """`tables` are the groups that an embedding uses too, although its plan does not fetch them."""
         self._roots, self._plans = roots, plans
-        self._tied = {group for group, users in count_users(plans.values()).items() if users > 1}
+        users = Counter([*tables, *(group for plan in plans.values() for group in plan.groups)])
+        self._tied = {group for group, count in users.items() if count > 1}
         needs = {tuple(plan.groups) for plan in plans.values() if plan.groups} or {(group,) for group in self._groups}
         self._fetcher.ahead = ahead([sum(group.source.size for group in need) for need in needs])
         for group in self._groups:

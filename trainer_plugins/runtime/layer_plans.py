@@ -5,8 +5,8 @@ Paddle's or a trainer's code, it is the only layer in it that has hooks. The use
 unseen, or call sublayers without their block, so there every layer that uses a group has hooks.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from paddle.nn import Layer
@@ -60,10 +60,6 @@ def plan_layers(
         exposed = [] if is_stock else [id(tensor) for tensor in layers.loose(layer) if id(tensor) in groups.by_tensor]
         plans[layer] = LayerPlan(layer, groups.of([*owned.get(layer, ()), *used]), inner, is_stock, exposed)
     return plans
-
-
-def count_users(plans: Iterable[LayerPlan]) -> Counter[Group]:
-    return Counter(group for plan in plans for group in plan.groups)
 
 
 def _stock_block(layer: Layer, owned: Collection[Layer], looked_up: Collection[Layer]) -> list[Layer]:

@@ -2,6 +2,7 @@
 
 import weakref
 from functools import partial
+from itertools import accumulate
 
 import paddle
 
@@ -10,9 +11,9 @@ from trainer_plugins.compat.paddle import devices, tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.hooks import saved_tensors
 from trainer_plugins.hooks.saved_tensors import Form, Packed
-from trainer_plugins.memory.arena import Arena
+from trainer_plugins.memory.arena import Arena, Pieces
 from trainer_plugins.memory.in_flight import InFlight
-from trainer_plugins.memory.link import Link, Transfer
+from trainer_plugins.memory.link import Link, Pairs, Transfer
 
 _SMALLEST_BYTES = 4096
 _OUT_OF_ORDER = 32  # how many saves later than its place the backward pass may still come for one
@@ -34,7 +35,7 @@ class _Allocation:
         self.watched: dict[int, Tensor] = {}  # by their address
         self.versions: dict[int, int] = {}  # theirs, when they left
         self.start = self.stop = self.unread = self.size = 0
-        self.on_host: tuple[Tensor, object] | None = None
+        self.on_host: Pieces = []
         self.returned: tuple[Tensor, Transfer] | None = None
 
     def is_unused(self) -> bool:
@@ -135,7 +136,7 @@ class Stash:
         allocation.versions = {address: allocation.version(address) for address in allocation.watched}
         allocation.size, allocation.views, allocation.watched = tensors.size(source), [], {}
         allocation.on_host = self._arena.take(allocation.size)
-        transfer = self._link.download([(allocation.on_host[0], source)], self._link.mark())
+        transfer = self._link.download(_paired(allocation.on_host, source), self._link.mark())
         self._largest, self.sent_bytes = max(self._largest, allocation.size), self.sent_bytes + allocation.size
         self._leaving.add(allocation.size, partial(_let_go, transfer, allocation.on_host))
 
@@ -143,7 +144,8 @@ class Stash:
         if allocation.on_host and not allocation.returned:
             buffer = paddle.empty([allocation.stop], allocation.dtype)
             target = tensors.view(buffer, allocation.start, allocation.stop - allocation.start)
-            allocation.returned = buffer, self._link.upload([(target, allocation.on_host[0])], self._link.mark())
+            pairs = [pair[::-1] for pair in _paired(allocation.on_host, target)]
+            allocation.returned = buffer, self._link.upload(pairs, self._link.mark())
             self._returned[allocation] = None
 
     def _fetch_before(self, position: int) -> None:
@@ -159,6 +161,15 @@ class Stash:
             allocation.returned[1].precede_compute()
             allocation.returned = None
             del self._returned[allocation]
+
+
+def _paired(pieces: Pieces, values: Tensor) -> Pairs:
+    """Each piece of host memory with its part of the flat `values`."""
+    if len(pieces) == 1:
+        return [(pieces[0][0], values)]
+    lengths = [len(piece) // values.element_size() for piece, _ in pieces]
+    parts = map(partial(tensors.view, values), accumulate(lengths, initial=0), lengths)
+    return [(piece, part) for (piece, _), part in zip(pieces, parts, strict=True)]
 
 
 def _key_of(tensor: Tensor) -> tuple[int, object]:

@@ -83,7 +83,7 @@ class Residency:
         outline = Outline(self.roots)
         tables = lookups.tables(outline.layers, self.groups)
         plans = layer_plans.plan_layers(outline, self.groups, self._limit, tables, everywhere=self._hooks_every_layer)
-        self._calls.follow(self.roots, plans)
+        self._calls.follow(self.roots, plans, self.groups.of(tables.values()))
         self._hooks.place(outline.layers, plans, {layer: partial(lookups.around, self.groups) for layer in tables})
         self._layers, self._structure = outline.layers, layers.structure(outline.layers)
         self.access.follow(outline.layers)
@@ -113,7 +113,7 @@ class Residency:
         """Takes the hooks off, once nothing is left to fetch."""
         self._hooks.undo()
         self.roots, self._layers, self._structure = [], [], []
-        self._calls.follow([], {})
+        self._calls.follow([], {}, [])
         self.access.follow(())
 
     def _forget(self, group: Group) -> None:
