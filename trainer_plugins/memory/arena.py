@@ -36,7 +36,7 @@ class Arena:
         """`size` bytes in all, which are the caller's while it keeps the leases. Each piece but the last is aligned."""
         pieces = []
         while size:
-            lease = self._open and self._open()
+            lease = self._open() if self._open else None
             if lease is None or lease.used == self._chunk:
                 lease = self._next_lease()
             length = min(size, self._chunk - lease.used)
