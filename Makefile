@@ -4,6 +4,9 @@ ENV := .venv/.installed
 PEERS := .venv-peers/.installed
 UV := .venv-uv/bin/uv
 
+# uv leaves modules to be compiled at their first import, and the tests start many processes.
+unexport PYTHONDONTWRITEBYTECODE
+
 # What each pairing installs beside the plain requirements.
 PAIRINGS := formers both paddle2 cuda
 NEEDS_formers := paddlepaddle==3.3.1 --extra paddleformers
@@ -20,6 +23,7 @@ RANK_LOGS := build/example-ranks
 RANK_SECONDS := 300
 
 .PHONY: example example-lora example-classify example-capped example-ranks test test-pairings lint bench
+.PHONY: environment pairing-environments $(PAIRINGS:%=test-pairing-%)
 
 example: $(ENV)
 	$(BIN)/python $(EXAMPLE) --offload_optimizer $(ARGS)
@@ -51,11 +55,14 @@ test: $(ENV)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # One of them: `make test-pairings PAIRINGS=paddle2`. The short form: `make test-pairings SHORT=1`.
-test-pairings: $(PAIRINGS:%=.venv-pairing-%/.installed)
-	for name in $(PAIRINGS); do \
-		.venv-pairing-$$name/bin/python -m pytest --confcutdir tests/pairings tests/pairings \
-			--ignore tests/pairings/test_install.py $(ARGS) || exit 1; \
-	done
+# With `--jobs 2`, two run side by side.
+test-pairings: $(PAIRINGS:%=test-pairing-%)
+
+$(PAIRINGS:%=test-pairing-%): test-pairing-%: .venv-pairing-%/.installed
+	.venv-pairing-$*/bin/python -m pytest -p no:cacheprovider --confcutdir tests/pairings tests/pairings \
+		--ignore tests/pairings/test_install.py $(ARGS)
+
+pairing-environments: $(PAIRINGS:%=.venv-pairing-%/.installed)
 
 lint: $(ENV)
 	$(BIN)/ruff check .
@@ -66,9 +73,11 @@ lint: $(ENV)
 bench: $(ENV) $(PEERS)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-$(ENV): setup.py requirements.txt
+environment: $(ENV)
+
+$(ENV): setup.py requirements.txt | $(UV)
 	python3 -m venv .venv
-	$(BIN)/python -m pip install paddlepaddle==3.3.1 -e ".[paddlenlp,dev]"
+	$(UV) pip install --quiet --python .venv paddlepaddle==3.3.1 -e ".[paddlenlp,dev]"
 	touch $@
 
 $(PEERS): benchmarks/requirements.txt

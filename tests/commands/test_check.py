@@ -9,6 +9,7 @@ import paddle
 import pytest
 
 from tests import emulated_device as emu
+from tests.processes import forks
 from trainer_plugins.__main__ import main
 from trainer_plugins.commands.runs import Run
 from trainer_plugins.updates.host_update import HostUpdate
@@ -103,7 +104,7 @@ def test_bad_input(capfd, argv, cause):
 def test_on_two_ranks_only_the_first_prints():
     only = ["gradients + ratio", "level 2", "level 3", "flatten + offload", "shard"]
     argv = ["-m", "trainer_plugins", "check", "--device", "cpu", "--json", "--only", *only]
-    first, second = emu.run_ranks(2, argv, 400, device="cpu")
+    first, second = emu.run_ranks(2, argv, 400, device="cpu", start=forks.start)
     assert (first.returncode, second.returncode, second.stdout) == (0, 0, ""), first.stderr
     results = {row["name"]: row["result"] for row in json.loads(first.stdout)["features"]}
     assert results.pop("auto-DP level 3 + gradients, bf16") == "skipped"
