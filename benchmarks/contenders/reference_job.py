@@ -15,8 +15,8 @@ def time_steps(package: str | None = None, **job: Any) -> dict[str, Any]:
     return timing.time_steps(**job) | {"peak_bytes": timing.emu.peak_bytes()}
 
 
-def hook_seconds(flags: dict[str, Any]) -> list[float]:
-    return _timing().hook_seconds(flags)
+def layer_seconds(flags: dict[str, Any], rounds: int) -> list[tuple[float, float]]:
+    return _timing().layer_seconds(flags, rounds)
 
 
 def _timing() -> Any:

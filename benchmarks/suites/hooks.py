@@ -1,23 +1,30 @@
 """The Python that our hooks add to a decoder layer of nine parameters, which stretched timings hide."""
 
+from statistics import median
+
 from benchmarks.contenders import emulated
 from benchmarks.report import Table
 from benchmarks.settings import Settings
 
-TARGET_MS = 1.0
+_AS_IN_8B_MB = 0.001  # the narrow layer's matrices are 13 such buckets, as an 8B model's are of the default
+_STREAMED = {"offload_parameters": True}
+# The flags, and the milliseconds that they may add.
 MODES = {
-    "`--offload_gradients`": {"offload_gradients": True},
-    **{f"level {level}, 2 ranks": {"auto_dp": True, "auto_dp_sharding_level": level} for level in (0, 2, 3)},
+    "`--offload_parameters`": (_STREAMED, 1.0),
+    "the same with 13 buckets a layer": (_STREAMED | {"optimizer_bucket_mb": _AS_IN_8B_MB}, None),
+    "`--offload_gradients`": ({"offload_gradients": True}, 1.0),
+    **{f"level {level}, 2 ranks": ({"auto_dp": True, "auto_dp_sharding_level": level}, 2.0) for level in (0, 2, 3)},
 }
 
 
 def run(settings: Settings) -> Table:
-    table = Table("Milliseconds that the flags add to a decoder layer, the emulated device's own work included")
-    for name, flags in MODES.items():
-        ranks = 2 if flags.get("auto_dp") else 1
-        seconds = emulated.call("reference_job:hook_seconds", settings.output / "hooks.log", ranks=ranks, flags=flags)
-        forward, backward = (1000 * time for time in seconds)
-        result = "met" if max(forward, backward) <= TARGET_MS else "**missed**"
-        table.rows.append({"Mode": name, "Forward": f"{forward:.2f}", "Backward": f"{backward:.2f}", "Result": result})
-        table.measurements.append({"Mode": name, "seconds": seconds})
+    table = Table("Milliseconds of a decoder layer's forward and backward pass, the emulated collectives aside")
+    for name, (flags, target) in MODES.items():
+        ranks, log = 2 if flags.get("auto_dp") else 1, settings.output / "hooks.log"
+        pairs = emulated.call("reference_job:layer_seconds", log, ranks=ranks, flags=flags, rounds=settings.rounds)
+        stock, added = (1000 * median(times) for times in ([s for s, _ in pairs], [ours - s for s, ours in pairs]))
+        result = "" if target is None else "met" if added <= target else "**missed**"
+        figures = {"Stock": stock, "Added": added, "Added over stock": median(ours / s - 1 for s, ours in pairs)}
+        table.rows.append({"Mode": name, **{key: f"{value:.2f}" for key, value in figures.items()}, "Result": result})
+        table.measurements.append({"Mode": name, "seconds": pairs})
     return table

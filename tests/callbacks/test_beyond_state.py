@@ -123,7 +123,9 @@ def test_gradients_come_down_during_the_backward_pass(npu):
     callback.on_step_begin(None, None, None, optimizer=optimizer)
     emu.reset_counters()
     loops.backward(params, 0)
-    assert emu.counters()["d2h_bytes"] == 4 * sum(loops.array(param).size for param in params)
+    (lane,) = run_of(optimizer).step.lanes
+    assert emu.counters()["d2h_bytes"] == 4 * lane.layout.size  # with the gaps that align a block's parameters
+    assert emu.counters()["d2h_copies"] == len(lane.layout.blocks)
     assert paddle.base.core.eager.get_all_grads(params) == [None] * len(params)  # until they are touched
 
 

@@ -194,8 +194,10 @@ def test_a_cache_in_pieces_misleads_only_once():
         ahead, answers = room.Room(), []
         for _ in range(3):
             answers.append(ahead.has(size))
-            with ahead.optional():
+            try:
                 answers[-1] and paddle.empty([size], "uint8")
+            except MemoryError:
+                ahead.was_wrong()
     assert answers == [True, False, False]
     kept.clear()
     with emu.capped(2**33):

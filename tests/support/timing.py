@@ -5,6 +5,7 @@ import tempfile
 import threading
 import time
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -13,6 +14,7 @@ from paddlenlp.peft import LoRAConfig, LoRAModel
 
 from tests import emulated_device as emu
 from tests.support import DEEP, Calls, llama, make_trainer, parameter_count
+from trainer_plugins.compat.paddle.collectives import Ranks, Task
 from trainer_plugins.kernels import threads
 
 PRODUCT_SPEED = 1 / 0.126e-9  # elements of weights a second: 130 TFLOP/s with 8,192 tokens
@@ -133,25 +135,41 @@ def time_steps(flags, micro_batches, stretch, steps=1, lora=False, building=null
     return {"shares": list(np.diff(products) / lengths), "seconds": list(lengths / stretch)}
 
 
-def hook_seconds(flags):
-    """What the flags add to launching a decoder layer's forward and its backward pass, on a device that never waits."""
+NARROW = DEEP | {"hidden_size": 16, "intermediate_size": 44, "vocab_size": 64}
+
+
+def layer_seconds(flags, rounds):
+    """A decoder layer's forward and backward pass under stock and with the flags, on a device that never waits.
+
+    The layer is narrow, so that its time is that of launching it. Time inside the emulated collectives is left out.
+    """
+
+    def timed(method):
+        def call(*args):
+            start = time.perf_counter()
+            try:
+                return method(*args)
+            finally:
+                in_collectives[0] += time.perf_counter() - start
+
+        return call
 
     def passes(flags):
-        def forward_ends(*_):
-            times.append(time.perf_counter())
+        def note(*_, **__):
+            times.append(time.perf_counter() - in_collectives[0])
 
         times = []
-        narrow = DEEP | {"hidden_size": 16, "intermediate_size": 44, "vocab_size": 64}
-        probe = Calls(on_step_begin=lambda **_: forward_ends(), on_optimizer_begin=lambda **_: forward_ends())
         with tempfile.TemporaryDirectory() as folder:
-            job = {"max_steps": 12, "optimizer_bucket_mb": 44 * 16 * 4 / 2**20, **flags}
-            trainer = make_trainer(folder, lambda: llama(narrow), [probe], **job)
-            trainer.model.register_forward_post_hook(forward_ends)
+            job = {"max_steps": 12, "optimizer_bucket_mb": 32, **flags}
+            trainer = make_trainer(
+                folder, partial(llama, NARROW), [Calls(on_step_begin=note, on_optimizer_begin=note)], **job
+            )
             trainer.train()
-        steps = range(6, len(times), 3)
-        return [statistics.median(times[n + part + 1] - times[n + part] for n in steps) for part in (0, 1)]
+        return statistics.median(times[n + 1] - times[n] for n in range(4, len(times), 2)) / NARROW["num_hidden_layers"]
 
-    plain = {"auto_dp": True, "optimizer_bucket_mb": 32} if flags.get("auto_dp") else {}
-    return [
-        (ours - stock) / DEEP["num_hidden_layers"] for ours, stock in zip(passes(flags), passes(plain), strict=True)
-    ]
+    in_collectives = [0.0]
+    methods = [(Ranks, "start_all_gather"), (Ranks, "start_reduce_scatter"), (Ranks, "start_all_reduce")]
+    with ExitStack() as stack:
+        for owner, name in (*methods, (Task, "precede_compute")):
+            stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        return [(passes({}), passes(flags)) for _ in range(rounds)]

@@ -1,5 +1,6 @@
 """Gradients that leave their parameter as soon as the backward pass has finished them."""
 
+from collections.abc import Callable
 from itertools import compress
 
 import numpy as np
@@ -16,7 +17,7 @@ from trainer_plugins.gradients.sums import Sums
 from trainer_plugins.hooks import gradient_hooks
 from trainer_plugins.memory.columns import Blocks
 from trainer_plugins.memory.link import Link
-from trainer_plugins.planning.layout import Layout
+from trainer_plugins.planning.layout import Layout, Span
 
 
 class TakenGradients(Gradients):
@@ -34,6 +35,7 @@ class TakenGradients(Gradients):
         self._clip_due: np.ndarray | None = None  # what the last step's clip would have multiplied each by
         # Those that an earlier step, or none, has left on their parameters and in other hands.
         self._inherited = {index for index, param in enumerate(self.params) if expected.main and holders.is_held(param)}
+        self._add: Callable[[Span, Tensor], None] = sums.add
         self._detacher = Detacher(self.params, wrapped=wrapped)
         gradient_hooks.after_accumulation(self.params, self._on_gradient)
 
@@ -183,7 +185,7 @@ class TakenGradients(Gradients):
         fits = tensors.dtype_name(own.dtype) == self.expected.form
         values = own.contiguous() if fits else own.astype(self.expected.form).contiguous()
         self._detacher.detach(index, gradient)
-        self._add(index, values)
+        self._add(self.layout.places[index], values)
         if index in self._inherited:
             self._inherited.remove(index)
             self._borrowed.kept.add(index, gradient, 0)
@@ -214,6 +216,3 @@ class TakenGradients(Gradients):
                 array = tensors.as_array(values)
                 np.multiply(array, factors[index], array, dtype=np.float64, casting="unsafe")
                 self._link.copy(part, values)
-
-    def _add(self, index: int, values: Tensor) -> None:
-        self.sums.add(self.layout.places[index], values)

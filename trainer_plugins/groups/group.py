@@ -106,7 +106,6 @@ class Group:
             absence.make_absent(tensor)
 
     def prefetch(self) -> None:
-        self.keep_changes()
         self._pending = self.source.load()
         self.state = State.LOADING
 

@@ -5,7 +5,7 @@ end. So an absent tensor has an empty allocation and an impossible shape, and it
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 from itertools import repeat
 from operator import attrgetter
@@ -20,16 +20,13 @@ from trainer_plugins.foundation import dtypes
 
 _SHAPE = "_trainer_plugins_shape"
 _BLANK = "_trainer_plugins_blank"
+_dtype_of = attrgetter("dtype")
 _own_place = Tensor.place.__get__
 
 
 @cache
 def _nothing(dtype: object) -> Tensor:
     return tensors.from_array(np.empty(0, dtypes.stored(tensors.dtype_name(dtype))))
-
-
-def _nothing_for(values: Sequence[Tensor]) -> Iterator[Tensor]:
-    return map(_nothing, map(attrgetter("dtype"), values))
 
 
 def make_absent(tensor: Tensor) -> None:
@@ -47,7 +44,10 @@ def make_absent_again(values: Sequence[Tensor]) -> None:
         for tensor in values:
             make_absent(tensor)
         return
-    dense, nothing = list(map(Tensor.get_tensor, values)), list(map(Tensor.get_tensor, _nothing_for(values)))
+    dense, nothing = (
+        list(map(Tensor.get_tensor, values)),
+        list(map(Tensor.get_tensor, map(_nothing, map(_dtype_of, values)))),
+    )
     kind = type(dense[0])
     list(zip(map(kind._share_data_with, dense, nothing), map(kind._set_dims, dense, repeat(NO_SHAPE)), strict=True))
 
@@ -59,7 +59,7 @@ def note_shape(tensor: Tensor) -> None:
 def are_absent(values: Sequence[Tensor]) -> bool:
     """True is certain. After False, ask `is_absent` of each."""
     return not any(map(Tensor.is_dist, values)) and all(
-        map(Tensor._is_shared_buffer_with, values, _nothing_for(values))
+        map(Tensor._is_shared_buffer_with, values, map(_nothing, map(_dtype_of, values)))
     )
 
 

@@ -42,7 +42,7 @@ _thread = _Thread()
 def noting(hook: Callable[P, T]) -> Callable[P, T]:
     """For a hook whose result Paddle takes: one on a tensor's gradient, or on saved tensors."""
 
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+    def call(*args: "P.args", **kwargs: "P.kwargs") -> T:  # quoted, or Python would evaluate them for each hook
         try:
             if _thread.errors:
                 raise _thread.errors[0]

@@ -65,7 +65,7 @@ def _plain_state(original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 
 
 class _Watched(OrderedDict):
-    on_read: OnRead
+    on_read: OnRead = staticmethod(lambda identity: None)  # a copy, as from `|`, is not watched
 
     def __getitem__(self, name: str) -> Any:
         self.on_read(id(dict.__getitem__(self, name)))
@@ -81,7 +81,7 @@ class _Watched(OrderedDict):
 class _Parameters(_Watched):
     """Listing a layer's parameters is no read, but going over a `ParameterList` is."""
 
-    on_list: Callable[[Iterable[Any]], None]
+    on_list: Callable[[Iterable[Any]], None] = staticmethod(lambda tensors: None)
 
     def items(self) -> Any:
         self.on_list(dict.values(self))

@@ -106,6 +106,10 @@ class Link:
     def _relay(self) -> Relay:
         return Relay(max(1, self.limit), self._streams["up"], self._events, self.meter)
 
+    @cached_property
+    def _can_pin(self) -> bool:
+        return host_memory.pins() is not None
+
     def _start(self, direction: str, pairs: Pairs, after: Mark | None, fleeting: bool = False) -> Transfer:
         if not pairs or after is None:
             for target, source in pairs:
@@ -117,11 +121,14 @@ class Link:
         stream.wait_event(after.event)
         self.meter.transfer_begins()
         for target, source in pairs:
-            target, source = tensors.local(target), tensors.local(source)
+            if target.is_dist() or source.is_dist():
+                target, source = tensors.local(target), tensors.local(source)
             size = tensors.size(source)
             if size != tensors.size(target):
                 raise ValueError(f"Cannot copy {size} bytes into {tensors.size(target)}.")
-            if direction == "up" and (fleeting or (host_memory.is_pageable(source) and self._relay.is_pinned)):
+            if direction == "up" and (
+                fleeting or (self._can_pin and host_memory.is_pageable(source) and self._relay.is_pinned)
+            ):
                 self._relay.upload(target, source, size)
             else:
                 streams.copy(target, source, size, max(1, self.limit), stream)

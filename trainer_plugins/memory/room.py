@@ -5,9 +5,6 @@ Paddle's allocator serves a request from its cache if one piece there is large e
 The device says how much it has left, which is certain. The cache says only its total, and nothing of its pieces.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from trainer_plugins.compat.paddle import devices
 
 _PADDING = 1024  # more than the allocator adds to a request
@@ -34,13 +31,9 @@ class Room:
         """It never waits. The cache is asked first, because asking the device takes far longer."""
         return devices.kind() == "cpu" or devices.cached_bytes() >= 2 * (size + self._lost) or _device_has(size)
 
-    @contextmanager
-    def optional(self) -> Iterator[None]:
-        """Around allocations that `has` allowed. The block ends early, with no error, if it was wrong."""
-        try:
-            yield
-        except MemoryError:
-            self._lost = max(self._lost, devices.cached_bytes())
+    def was_wrong(self) -> None:
+        """An allocation that `has` allowed has failed."""
+        self._lost = max(self._lost, devices.cached_bytes())
 
 
 def _device_has(size: int) -> bool:

@@ -18,7 +18,7 @@ from trainer_plugins.memory.values import PlainValues
 from trainer_plugins.parallel.fingerprints import Fingerprint, fingerprint, is_multiple
 from trainer_plugins.parallel.schedule import Request, Schedule
 from trainer_plugins.parallel.sharded_values import ShardedValues
-from trainer_plugins.planning.layout import Bucket, Layout
+from trainer_plugins.planning.layout import Bucket, Layout, Span
 
 
 class ShardedGradients(TakenGradients):
@@ -38,6 +38,7 @@ class ShardedGradients(TakenGradients):
     ) -> None:
         super().__init__(expected, layout, sums, link, wrapped=wrapped)
         self._schedule, self._syncing, self._is_level_3 = schedule, syncing, is_level_3
+        self._add = self._add_to_block
         self._reduce_job = schedule.add(self._serve)
         names = [f"the gradient of {param.name}" for param in self.params]
         self._values = ShardedValues(PlainValues(sums.column, link), layout, names, link, schedule)
@@ -106,13 +107,12 @@ class ShardedGradients(TakenGradients):
                 self._arrived[:] = False
             self._schedule.end_pass()
 
-    def _add(self, index: int, values: Tensor) -> None:
-        place = self.layout.places[index]
+    def _add_to_block(self, place: Span, values: Tensor) -> None:
         block = self.layout.blocks[place.block]
         if place.block not in self._waiting:
             self._waiting[place.block] = self._link.zeros(block.size, self.expected.form)
         tensors.view(self._waiting[place.block], place.start, place.length).add_(tensors.flat(values))
-        self._arrived[index] = True
+        self._arrived[place.param] = True
         if self._arrived[block.params].all():
             self._arrived[block.params] = False
             self._schedule.ask(self._reduce_job(place.block))

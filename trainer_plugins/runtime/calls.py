@@ -145,8 +145,9 @@ class Calls:
         self._fetcher.for_pass(self._groups.with_companions(needed), backward=backward.is_running())
 
     def _evict(self, call: Call) -> None:
-        if leaving := [group for group in call.used if not (group.is_shared or group.holders)]:
+        leaving = [group for group in call.used if not group.holders]
+        if not all([group.is_shared for group in leaving]):
             self._fetcher.evict_unused()
-            stays = any([group.is_present and group.is_viewed() for group in leaving])
-            if stays and modes.has_gradients() and not versions.is_paddle_2():
-                self._viewing.add(type(call.plan.layer))
+        stays = any([group.is_present and group.is_viewed() for group in leaving])
+        if stays and modes.has_gradients() and not versions.is_paddle_2():
+            self._viewing.add(type(call.plan.layer))

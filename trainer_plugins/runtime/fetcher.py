@@ -72,7 +72,9 @@ class Fetcher:
     def evict_unused(self, groups: Iterable[Group] = ()) -> None:
         """A group that is viewed stays: the view keeps its memory anyway, and may yet be written to."""
         self.present.update(dict.fromkeys(groups))
-        for group in [group for group in self.present if not group.holders and group.state is not State.BORROWED]:
+        for group in list(self.present):
+            if group.holders or group.state is State.BORROWED:
+                continue
             if group.is_present and group in self._groups:
                 if group.is_viewed():
                     continue
@@ -106,9 +108,11 @@ class Fetcher:
                     group.prefetch()
                 except MemoryError as error:
                     raise _no_room(group, remedy) from error
-            with self._room.optional():
+            try:
                 for group in early:
                     group.prefetch()
+            except MemoryError:  # the rest can wait until they are needed
+                self._room.was_wrong()
 
     def _with_room(self, coming: list[Group], beside: list[Group]) -> list[Group]:
         """The first of those `coming` that fit. The rest can wait until they are needed.

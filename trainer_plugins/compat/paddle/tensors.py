@@ -73,7 +73,7 @@ def count(tensor: Tensor) -> int:
 
 def size(tensor: Tensor) -> int:
     """In bytes."""
-    return count(tensor) * tensor.element_size()
+    return math.prod(own_shape(tensor) if tensor.is_dist() else tensor.shape) * tensor.element_size()
 
 
 def view(tensor: Tensor, start: int, length: int, shape: Sequence[int] | None = None) -> Tensor:
