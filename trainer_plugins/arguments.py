@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from trainer_plugins.callbacks import auto_dp, notices, offload
 from trainer_plugins.callbacks.flatten import NpuFlattenCallback
 from trainer_plugins.callbacks.offload_activations import ActivationsCallback
+from trainer_plugins.compat import names
 from trainer_plugins.compat.trainers import packages
 from trainer_plugins.compat.trainers.packages import Package
 from trainer_plugins.flags import Flags, is_null
@@ -110,8 +111,8 @@ class ArgumentsMixin(Flags):
     def to_dict(self) -> dict[str, Any]:
         """`SFTTrainer` rebuilds arguments of this name as an `SFTConfig`, which knows our flags only under `run`."""
         caller = sys._getframe(1)
-        is_rebuilding = caller.f_code.co_name == "__init__" and caller.f_globals["__name__"].endswith(".sft_trainer")
-        if is_rebuilding and not hasattr(self, "_adopted_class"):
+        is_in_sft = caller.f_globals.get("__name__", "").endswith(names.SFT_MODULE)
+        if is_in_sft and caller.f_code.co_name == names.SFT_REBUILDER and not hasattr(self, "_adopted_class"):
             raise TypeError(
                 "SFTTrainer needs an SFTConfig, and would drop the flags of trainer_plugins.TrainingArguments. Use "
                 "`class Arguments(trainer_plugins.ArgumentsMixin, SFTConfig): ...`, or start the unedited script "

@@ -12,6 +12,7 @@ from typing import Any
 from paddle.base import dygraph
 from paddle.nn import Layer
 
+from trainer_plugins.compat import names
 from trainer_plugins.compat.paddle import callers, tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.foundation.patches import Patches
@@ -24,7 +25,7 @@ def from_the_host(layer: Layer, patches: Patches) -> None:
 
 def _state_dict(original: Callable[..., dict[str, Tensor]], *args: Any, **kwargs: Any) -> dict[str, Tensor]:
     found = original(*args, **kwargs)
-    if callers.outside(sys._getframe()).f_globals["__name__"] != "paddle.jit.api":
+    if callers.outside(sys._getframe()).f_globals["__name__"] != names.EXPORTER:
         return found
     with dygraph.guard():  # the export runs in static mode
         return {key: _on_host(tensor) for key, tensor in found.items()}

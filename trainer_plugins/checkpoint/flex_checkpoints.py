@@ -13,13 +13,12 @@ from typing import Any
 import paddle
 
 from trainer_plugins.checkpoint import checkpoints, flex_entries, flex_files, flex_loading, pickles
+from trainer_plugins.compat import names
 from trainer_plugins.compat.paddle import callers, collectives
 from trainer_plugins.compat.trainers.trainer_types import AnyTrainer
 from trainer_plugins.foundation.patches import Patches
 
 _WEIGHTS, _STATE, _MASTERS = "model_state", "optimizer_state", "master_weight"
-_SAVE_WEIGHTS = "_save_flex_model_state"
-_WRITER = "paddle.distributed.flex_checkpoint.dcp.save_state_dict"
 # With any of these the stock method does more than to read the three folders.
 _SPECIAL = (
     "aoa_config",
@@ -43,15 +42,15 @@ def save_weights_where_they_are(trainer: AnyTrainer, patches: Patches) -> None:
             save_replicas=trainer.args.replicate_saved_into_local,
         )
 
-    method = getattr(trainer, _SAVE_WEIGHTS, None)
-    if method and callers.is_stock_method(method) and _SAVE_WEIGHTS not in vars(trainer):
-        patches.wrap(trainer, _SAVE_WEIGHTS, save)
+    method = getattr(trainer, names.FLEX_SAVE_WEIGHTS, None)
+    if method and callers.is_stock_method(method) and names.FLEX_SAVE_WEIGHTS not in vars(trainer):
+        patches.wrap(trainer, names.FLEX_SAVE_WEIGHTS, save)
 
 
 def write_by_piece(patches: Patches) -> None:
     """Paddle still decides which rank saves what, and writes the table of that. Only the ranks' files are ours."""
-    if _WRITER in sys.modules:
-        patches.set(sys.modules[_WRITER], "paddle", _PaddleThatStreams("paddle"))
+    if names.FLEX_WRITER in sys.modules:
+        patches.set(sys.modules[names.FLEX_WRITER], "paddle", _PaddleThatStreams("paddle"))
 
 
 class _PaddleThatStreams(ModuleType):

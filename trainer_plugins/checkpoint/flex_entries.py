@@ -3,7 +3,7 @@
 Each is a `ShardedWeight`: a tensor, its `local_tensor`, and where that lies in the whole. Paddle gives the tensor
 straight to operators, which an absent one refuses. So reading `local_tensor` counts as reading `layer.weight` does:
 the weight is lent to the device until the reader lets go of it. Paddle first goes over all entries, several times, for
-their names and types alone. Those readers are listed here, and bring nothing to the device.
+their names and types alone. Those readers are `names.FLEX_DESCRIBERS`, and bring nothing to the device.
 """
 
 import sys
@@ -13,36 +13,26 @@ from typing import Any
 
 from paddle.nn import Layer
 
+from trainer_plugins.compat import names
 from trainer_plugins.compat.paddle import callers
 from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.foundation.patches import Patches
 
 ShardedWeight = Any
 
-_METHOD, _TENSOR = "sharded_state_dict", "local_tensor"
-_MODULE = "paddle.distributed.flex_checkpoint.dcp.sharded_weight"
-_DESCRIBERS = {
-    "build_shard_desc",
-    "extract_tensor_metadata",  # it hands the tensor on to `paddle.save`, which only calls its methods
-    "from_pretrained",
-    "get_read_items",
-    "init_optimizer",
-    "sharded_state_dict",
-}
-
 
 def exist() -> bool:
     """Paddle has them from 3.2 on."""
-    return hasattr(Layer, _METHOD)
+    return hasattr(Layer, names.FLEX_ENTRIES)
 
 
 def is_one(value: object) -> bool:
-    return isinstance(value, sys.modules[_MODULE].ShardedWeight)
+    return isinstance(value, sys.modules[names.FLEX_ENTRY_MODULE].ShardedWeight)
 
 
 def tensor_of(weight: ShardedWeight) -> Tensor:
     """As it is, which may be absent."""
-    return vars(weight)[_TENSOR]
+    return vars(weight)[names.FLEX_TENSOR]
 
 
 def watch(layer: Layer, on_read: Callable[[int], None], patches: Patches) -> None:
@@ -51,25 +41,25 @@ def watch(layer: Layer, on_read: Callable[[int], None], patches: Patches) -> Non
     def sharded_state_dict(original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
         found = original(*args, **kwargs)
         for weight in found.values():
-            if type(weight) is sys.modules[_MODULE].ShardedWeight:
+            if type(weight) is sys.modules[names.FLEX_ENTRY_MODULE].ShardedWeight:
                 weight.__class__, weight.on_read = _watched(), on_read
         return found
 
     if exist():
-        patches.wrap(layer, _METHOD, sharded_state_dict)
+        patches.wrap(layer, names.FLEX_ENTRIES, sharded_state_dict)
 
 
 @cache
 def _watched() -> type:
-    kind = sys.modules[_MODULE].ShardedWeight
+    kind = sys.modules[names.FLEX_ENTRY_MODULE].ShardedWeight
 
     def read(weight: ShardedWeight) -> Tensor:
         reader = sys._getframe(1)
-        if not (callers.in_framework(reader) and reader.f_code.co_name in _DESCRIBERS):
+        if not (callers.in_framework(reader) and reader.f_code.co_name in names.FLEX_DESCRIBERS):
             weight.on_read(id(tensor_of(weight)))
         return tensor_of(weight)
 
     def replace(weight: ShardedWeight, tensor: Tensor) -> None:
-        weight.__dict__[_TENSOR] = tensor
+        weight.__dict__[names.FLEX_TENSOR] = tensor
 
-    return type(kind.__name__, (kind,), {_TENSOR: property(read, replace), "__module__": kind.__module__})
+    return type(kind.__name__, (kind,), {names.FLEX_TENSOR: property(read, replace), "__module__": kind.__module__})

@@ -8,20 +8,19 @@ from collections.abc import Callable
 import paddle
 
 from trainer_plugins.checkpoint import flex_loading
+from trainer_plugins.compat import names
 from trainer_plugins.compat.paddle import devices
 from trainer_plugins.foundation.patches import Patches
 
-_USERS_OF_LOAD_TORCH = ("paddlenlp.transformers.conversion_utils", "paddleformers.transformers.model_utils")
-_FORMERS = "paddleformers.transformers.model_utils"
 _turn = threading.RLock()  # the current device is the whole process's, and paddleformers may read on several threads
 
 
 def read_to_host(patches: Patches) -> None:
     """Until `patches` are undone."""
     patches.wrap(paddle, "load", _on_cpu)
-    for name in _USERS_OF_LOAD_TORCH:
-        if hasattr(module := sys.modules.get(name), "load_torch"):
-            patches.wrap(module, "load_torch", _on_cpu)
+    for name in names.TORCH_READER_USERS:
+        if hasattr(module := sys.modules.get(name), names.TORCH_READER):
+            patches.wrap(module, names.TORCH_READER, _on_cpu)
     read_safetensors_to_host(patches)
     flex_loading.load_by_tensor(patches)
 
@@ -34,8 +33,8 @@ def read_safetensors_to_host(patches: Patches) -> None:
             return original(*args, **kwargs)  # it quantizes each as it comes, which only the device can
         return _on_cpu(original, *args, **kwargs)
 
-    if hasattr(module := sys.modules.get(_FORMERS), "_load_part_state_dict"):
-        patches.wrap(module, "_load_part_state_dict", read)
+    if hasattr(module := sys.modules.get(names.FORMERS_MODELS), names.SAFETENSORS_READER):
+        patches.wrap(module, names.SAFETENSORS_READER, read)
 
 
 def _on_cpu(original: Callable[..., object], *args: object, **kwargs: object) -> object:

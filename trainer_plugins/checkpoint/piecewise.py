@@ -21,6 +21,7 @@ from trainer_plugins.checkpoint import (
     safetensors_files,
     transposes,
 )
+from trainer_plugins.compat import names
 from trainer_plugins.compat.paddle import tensors
 from trainer_plugins.compat.paddle.optimizers import AnyOptimizer
 from trainer_plugins.compat.paddle.tensors import Tensor
@@ -70,6 +71,7 @@ def writing(trainer: AnyTrainer) -> Iterator[None]:
 @contextmanager
 def reading(trainer: AnyTrainer) -> Iterator[None]:
     """For the model's weights."""
+    names.require(names.Feature.CHECKPOINTS)
     patches = Patches()
     patches.set(sys.modules[trainers.stock_class(trainer).__module__], "paddle", _PaddleThatMaps("paddle"))
     if hasattr(trainer, "unified_checkpoint_handler"):
@@ -104,13 +106,13 @@ def _package(trainer: AnyTrainer) -> str:
 
 
 def _single_card(trainer: AnyTrainer) -> ModuleType:
-    return sys.modules[f"{_package(trainer)}.trainer.unified_checkpoint.load_save_single_card"]
+    return sys.modules[_package(trainer) + names.SINGLE_CARD_MODULE]
 
 
 def _has_stock_writer(trainer: AnyTrainer) -> bool:
     writer = getattr(trainer, "_save_ckpt_func", None)
     return (
-        getattr(writer, "__qualname__", "").startswith("Trainer.__init__.")
+        getattr(writer, "__qualname__", "").startswith(names.STOCK_WRITER)
         and writer.__module__ == trainers.stock_class(trainer).__module__
     )
 

@@ -9,29 +9,25 @@ from typing import Any
 import numpy as np
 from paddle.nn import Layer
 
+from trainer_plugins.compat import names
 from trainer_plugins.compat.paddle import tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.hooks import absence, interception
 
-_METHOD = "convert_transpose_selected_weights"
-_WRITERS = [
-    f"paddleformers.trainer.unified_checkpoint.{name}" for name in ("load_save_single_card", "unified_checkpoint")
-]
-
 
 def in_save_pretrained(layer: Layer, patches: Patches) -> None:
     """Until `patches` are undone, a model transposes the weights that are absent from the device on the host."""
-    if hasattr(type(layer), _METHOD):
-        patches.wrap(layer, _METHOD, _transposed)
+    if hasattr(type(layer), names.TRANSPOSER):
+        patches.wrap(layer, names.TRANSPOSER, _transposed)
 
 
 def in_unified_checkpoints(patches: Patches) -> None:
     """The same for the trainer's writers, which do not ask the model."""
-    for module in map(sys.modules.get, _WRITERS):
-        if mixin := getattr(module, "ConversionMixin", None):
-            method = partial(_transposed, getattr(mixin, _METHOD))
-            patches.set(module, "ConversionMixin", SimpleNamespace(**{_METHOD: method}))
+    for module in map(sys.modules.get, names.TRANSPOSING_WRITERS):
+        if mixin := getattr(module, names.CONVERSIONS, None):
+            method = partial(_transposed, getattr(mixin, names.TRANSPOSER))
+            patches.set(module, names.CONVERSIONS, SimpleNamespace(**{names.TRANSPOSER: method}))
 
 
 def _transposed(original: Callable[..., dict[str, Any]], state_dict: dict[str, Any], keys: object) -> dict[str, Any]:

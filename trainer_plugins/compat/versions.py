@@ -27,6 +27,10 @@ def paddle_version() -> str:
     return paddle.__version__
 
 
+def of(package: str) -> str:
+    return paddle_version() if package == "paddle" else _version(package)
+
+
 def describe() -> str:
     """For example "Paddle 3.3.1, paddlenlp 3.0.0b4"."""
     return ", ".join([f"Paddle {paddle_version()}", *(f"{name} {_version(name)}" for name in installed_trainers())])

@@ -16,6 +16,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from paddle import Tensor
 
+from trainer_plugins.compat import names
 from trainer_plugins.compat.paddle import callers, tensors
 from trainer_plugins.foundation import mapped
 from trainer_plugins.hooks import absence
@@ -204,9 +205,9 @@ def _shape(tensor: Tensor) -> list[int]:
     An initializer then writes to it. Another tensor's `set_value` reads it, as in `set_state_dict` of another model.
     """
     caller = sys._getframe(1)
-    if caller.f_globals.get("__name__", "").startswith("paddle.nn.initializer"):
+    if caller.f_globals.get("__name__", "").startswith(names.INITIALIZERS):
         getattr(tensor, _VALUE_KEEPER).around(tensor, Effect.WRITES, lambda: None)
-    elif caller.f_code.co_name == "set_value" and callers.in_framework(caller) and absence.is_absent(tensor):
+    elif caller.f_code.co_name == names.SET_VALUE and callers.in_framework(caller) and absence.is_absent(tensor):
         getattr(tensor, _VALUE_KEEPER).around(tensor, Effect.READS, lambda: None)
     return absence.shape(tensor)
 
@@ -282,7 +283,7 @@ def _gradient_members(base: type) -> dict[str, object]:
                 pass
             elif callers.in_training_loop(frame):
                 return _Division(param)
-            elif frame.f_code.co_name == "param_hook":
+            elif frame.f_code.co_name == names.MASTER_GRADIENT_HOOK:
                 keeper.before_accumulation(param)
             elif (asker := frame.f_locals.get("self", frame.f_code)) is not param:  # or its own method has asked
                 keeper.show(param, asker)

@@ -8,6 +8,7 @@ from typing import Any
 
 from paddle.nn import Layer
 
+from trainer_plugins.compat import names
 from trainer_plugins.compat.paddle import callers
 from trainer_plugins.foundation.patches import Patches, unpatched
 
@@ -88,7 +89,8 @@ class _Parameters(_Watched):
         return self._listed()
 
     def values(self) -> Any:
-        return _View(self, self.__getitem__) if sys._getframe(1).f_code.co_name == "__iter__" else dict.values(self)
+        is_read = sys._getframe(1).f_code.co_name == names.LIST_ITERATOR
+        return _View(self, self.__getitem__) if is_read else dict.values(self)
 
 
 class _StateDict(_Watched):
@@ -113,8 +115,8 @@ class _StateDict(_Watched):
 
 
 class _View:
-    def __init__(self, names: OrderedDict, entry: Callable[[str], object]) -> None:
-        self._names, self._entry = names, entry
+    def __init__(self, keys: OrderedDict, entry: Callable[[str], object]) -> None:
+        self._names, self._entry = keys, entry
 
     def __len__(self) -> int:
         return len(self._names)
@@ -134,6 +136,7 @@ def watch_attributes(layer: Layer, on_read: OnRead, on_list: Callable[[Iterable[
 
 def watch_state_dict(layer: Layer, on_read: OnRead, patches: Patches) -> None:
     """Calls `on_read` whenever code takes an entry out of a `layer.state_dict()`."""
+    names.require(names.Feature.STREAMING)  # every layer that may have an absent weight comes here
 
     def state_dict(original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
         found = original(*args, **kwargs)

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from paddle.autograd import saved_tensors_hooks
 from paddle.base import core
 
+from trainer_plugins.compat import names
 from trainer_plugins.compat.paddle import tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.foundation.patches import Patches
@@ -38,9 +39,10 @@ class Hooks(NamedTuple):
 
         Paddle and both trainers each have their own such `recompute`. All call `function(*args)` again in `unpack`.
         """
-        names = getattr(getattr(self.unpack, "__code__", None), "co_freevars", ())
-        if {"function", "args", "holder_list"} <= set(names):
-            return self.unpack.__closure__[names.index("args")].cell_contents  # type: ignore[index]
+        closure = getattr(getattr(self.unpack, "__code__", None), "co_freevars", ())
+        if names.RECOMPUTE_CLOSURE.issubset(closure):
+            position = closure.index(names.RECOMPUTE_ARGUMENTS)
+            return self.unpack.__closure__[position].cell_contents  # type: ignore[index]
         return None
 
 

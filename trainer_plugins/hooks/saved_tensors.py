@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 
 import paddle
 
+from trainer_plugins.compat import names
 from trainer_plugins.compat.native import references
 from trainer_plugins.compat.paddle import callers, modes, tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
@@ -25,7 +26,7 @@ def version_of(tensor: Tensor) -> int:
 
 def check_unchanged(shape: list[int], saved_version: int, version: int) -> None:
     """Paddle makes this check itself only where there are no hooks, and never of what a `PyLayer` has saved."""
-    if version != saved_version and callers.outside(sys._getframe()).f_code.co_name != "saved_tensor":
+    if version != saved_version and callers.outside(sys._getframe()).f_code.co_name != names.PY_LAYER_READER:
         raise RuntimeError(
             f"A tensor of shape {shape} that the backward pass needs has been modified by an inplace operation: its "
             f"version is {version}, and was {saved_version} when it was saved. Use the form of that operation with no "

@@ -11,12 +11,10 @@ from types import ModuleType
 from typing import Any
 
 import trainer_plugins
-from trainer_plugins.compat import versions
+from trainer_plugins.compat import names, versions
 from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.recipes.command_line import CommandLine
 from trainer_plugins.recipes.imports import Action, after_import
-
-_FORMERS_LAUNCHER = "paddleformers.cli.launcher"
 
 
 class Adoption:
@@ -28,11 +26,11 @@ class Adoption:
         self._stock_arguments: tuple[type, ...] = ()
         self._loading: ExitStack | None = None
         self.has_used_flags = False
-        actions: dict[str, Action] = {_FORMERS_LAUNCHER: self._relaunch}
+        actions: dict[str, Action] = {names.FORMERS_LAUNCHER: self._relaunch}
         for package in versions.TRAINERS:
-            actions[f"{package}.trainer.training_args"] = self._adopt_arguments
-            actions[f"{package}.trainer.argparser"] = self._adopt_parser
-            actions[f"{package}.trainer.trainer"] = self._adopt_trainers
+            actions[package + names.ARGUMENTS_MODULE] = self._adopt_arguments
+            actions[package + names.PARSER_MODULE] = self._adopt_parser
+            actions[package + names.TRAINER_MODULE] = self._adopt_trainers
         patches.also(self._end_loading)
         after_import(actions, patches)
 
@@ -60,7 +58,9 @@ class Adoption:
     def _relaunch(self, launcher: ModuleType) -> None:
         """`paddleformers-cli` starts the file of this module on each rank, with its own command line."""
         if sys.argv[1:2] == ["train"]:
-            launcher.__file__ = shlex.join([sys.executable, "-m", "trainer_plugins", "run", "-m", _FORMERS_LAUNCHER])
+            launcher.__file__ = shlex.join(
+                [sys.executable, "-m", "trainer_plugins", "run", "-m", names.FORMERS_LAUNCHER]
+            )
             sys.argv += self._command_line.ours
             self.has_used_flags = True
 
@@ -71,6 +71,7 @@ class Adoption:
         def finish(arguments: Any) -> None:
             for name, value in self._command_line.flags.items():
                 setattr(arguments, name, value)
+            names.require(names.Feature.RUN)
             inherited(arguments)
             is_auto = arguments.offload_auto or arguments.offload_device_memory
             if (arguments.offload_parameters or is_auto) and arguments.device != "cpu":
@@ -89,9 +90,9 @@ class Adoption:
         if "_adopted_class" in vars(kind):
             return kind
         if kind not in self._subclasses:
-            names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
+            identity = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
             bases = (kind,) if issubclass(kind, mixin) else (mixin, kind)
-            self._subclasses[kind] = type(kind.__name__, bases, {**names, **methods, "_adopted_class": kind})
+            self._subclasses[kind] = type(kind.__name__, bases, {**identity, **methods, "_adopted_class": kind})
         return self._subclasses[kind]
 
     def _begin_loading(self, *, required: bool) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import paddle
 from paddle.nn import Layer
 
-from trainer_plugins.compat import versions
+from trainer_plugins.compat import names, versions
 from trainer_plugins.compat.paddle import layers
 from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.foundation.patches import Patches
@@ -33,6 +33,7 @@ def offload_activations(model: Layer, link: Link, patches: Patches) -> "Activati
     if not link.remote or model in _models:
         return None
     versions.require_paddle_3("--offload_activations")
+    names.require(names.Feature.ACTIVATIONS)
     if layers.is_compiled(model):
         raise ValueError("--offload_activations cannot see into a program of to_static. Remove one of the two.")
     _models.add(model)

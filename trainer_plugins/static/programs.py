@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from trainer_plugins.compat import names
 from trainer_plugins.compat.paddle import op_names, pir, static_io
 from trainer_plugins.compat.paddle.collectives import Ranks
 from trainer_plugins.compat.paddle.pir import Operation, Program, Value
@@ -37,6 +38,7 @@ class Update:
 
 class Programs:
     def __init__(self, main: Program, startup: Program) -> None:
+        names.require(names.Feature.STATIC)
         if not pir.is_program(main) or not (startup is ALREADY_RUN or pir.is_program(startup)):
             raise TypeError(
                 "These rewrites take programs of PIR, Paddle 3's IR. For a program in the old IR, build it again "
@@ -62,7 +64,7 @@ class Programs:
 
     def offload(self, wanted: Sequence[tuple[Update, str]]) -> None:
         """Keeps each operand on the host: it is fetched just before its update, and written back just after."""
-        names = [update.stored(operand).name for update, operand in wanted]
+        moved = [update.stored(operand).name for update, operand in wanted]
         with pir.editing(self.main):
             for update, operand in wanted:
                 stored = update.stored(operand)
@@ -73,10 +75,10 @@ class Programs:
                 update.op.operand(update.operands[operand]).set_source(pir.to_device(home))
                 pir.insert_after(update.op)
                 pir.write(pir.to_host(pir.result(update.op, f"{operand}_out")), home)
-        self.ledger.on_host.update(names)
+        self.ledger.on_host.update(moved)
         if self.startup:
             with pir.editing(self.startup):
-                for output in (self.outputs[name] for name in names):
+                for output in (self.outputs[name] for name in moved):
                     pir.insert_before(output)
                     pir.set_output(output, pir.to_host(output.operand_source(0)))
 

@@ -11,6 +11,7 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
+from trainer_plugins.compat import names
 from trainer_plugins.compat.paddle import devices, layers, optimizers, slots
 from trainer_plugins.compat.paddle.callers import Caller
 from trainer_plugins.compat.paddle.optimizers import AnyOptimizer, Optimizer
@@ -103,6 +104,7 @@ class Run:
 
     @_without_collections()
     def configure(self, outer: AnyOptimizer, placement: Placement, parallel: Parallel | None) -> None:
+        names.require(names.Feature.STEP | names.Feature.RANKS if parallel else names.Feature.STEP)
         if devices.kind() != "cpu":
             placement = replace(placement, room=min(devices.capacity(), placement.room or devices.capacity()))
         placement = replace(placement, has_device=devices.kind() != "cpu")

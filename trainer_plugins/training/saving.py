@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer_plugins.checkpoint import flex_checkpoints, piecewise
+from trainer_plugins.compat import names
 from trainer_plugins.compat.paddle import collectives
 from trainer_plugins.compat.trainers import saves, trainers
 from trainer_plugins.compat.trainers.trainer_types import AnyTrainer
@@ -20,6 +21,7 @@ class Saver:
     """Any callback may ask for a save, after ours have seen the event. So this wraps the trainer's own methods."""
 
     def __init__(self, trainer: AnyTrainer, run: Run) -> None:
+        names.require(names.Feature.CHECKPOINTS)  # now, and not at the first save
         self._trainer, self._run = trainer, run
         run.until_the_end.wrap(trainer, "save_model", self._save_model)
         saves.around_stock_save(trainer, trainers.stock_class(trainer), self._save_checkpoint, run.until_the_end)
@@ -83,8 +85,8 @@ def _replace(final: Path, saved: Path) -> None:
     """Files that `final` already has stay, unless the checkpoint has one of their name."""
     if final.exists():
 
-        def superseded(folder: str, names: list[str]) -> list[str]:
-            return [name for name in names if (saved / Path(folder).relative_to(final) / name).is_file()]
+        def superseded(folder: str, files: list[str]) -> list[str]:
+            return [name for name in files if (saved / Path(folder).relative_to(final) / name).is_file()]
 
         shutil.copytree(final, saved, symlinks=True, ignore=superseded, dirs_exist_ok=True)
         os.utime(saved)  # old checkpoints are deleted by their times

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
+from trainer_plugins.compat import names
+
 _FRAMEWORKS = ("paddle", "paddlenlp", "paddleformers")
-_PLUMBING = ("trainer_plugins.", "paddle.nn.layer.layers", "paddle.nn.layer.container")
+_PLUMBING = ("trainer_plugins.", *names.LAYER_MODULES)
 
 
 class Caller(NamedTuple):
@@ -76,30 +78,30 @@ def is_for_user() -> bool:
 def is_describing() -> bool:
     """Whether it is a stock layer that reads its attribute only to print its shape."""
     frame = _beyond_plumbing()
-    return frame.f_code.co_name == "extra_repr" and in_framework(frame)
+    return frame.f_code.co_name == names.DESCRIPTION and in_framework(frame)
 
 
 def is_layer_reading(identity: int) -> bool:
     """Whether the code that has led here is the `forward` of a layer that has the parameter with this `id`."""
     frame = _beyond_plumbing()
-    if frame.f_code.co_name != "forward" or "locals" in frame.f_code.co_names:
+    if frame.f_code.co_name != names.FORWARD or "locals" in frame.f_code.co_names:
         return False
     return identity in map(id, dict.values(getattr(frame.f_locals.get("self"), "_parameters", {})))
 
 
 def in_trainer(frame: FrameType) -> bool:
     """Whether it runs a method of the stock trainer."""
-    return in_framework(frame) and frame.f_globals["__name__"].endswith(".trainer.trainer")
+    return in_framework(frame) and frame.f_globals["__name__"].endswith(names.TRAINER_MODULE)
 
 
 def is_stock_method(method: Callable[..., Any]) -> bool:
     """Whether a trainer's method is the stock one. Code that a subclass has put in its place must not be bypassed."""
-    return method.__module__ in (f"{name}.trainer.trainer" for name in _FRAMEWORKS)
+    return method.__module__ in (name + names.TRAINER_MODULE for name in _FRAMEWORKS)
 
 
 def in_training_loop(frame: FrameType) -> bool:
     """Whether it is the stock trainer's loop itself, which paddlenlp 2.8 and later keep in one method."""
-    return frame.f_code.co_name == "_inner_training_loop" and in_framework(frame)
+    return frame.f_code.co_name == names.TRAINING_LOOP and in_framework(frame)
 
 
 def outside(frame: FrameType | None) -> FrameType:

@@ -4,6 +4,7 @@ from typing import NamedTuple, TypeAlias
 
 import paddle
 
+from trainer_plugins.compat import names
 from trainer_plugins.compat.paddle.tensors import number
 
 GradientClip: TypeAlias = paddle.nn.clip.ClipGradBase
@@ -33,4 +34,4 @@ def describe(clip: GradientClip | None) -> Clip:
 
 def is_in_place_norm_clip(caller: object) -> bool:
     """Whether `caller` is the code of `clip_grad_norm_`."""
-    return getattr(caller, "co_name", None) == "clip_grad_norm_"
+    return getattr(caller, "co_name", None) == names.IN_PLACE_CLIP

@@ -14,9 +14,9 @@ from typing import Any
 import paddle.distributed as dist
 from paddle.distributed.communication.group import Group
 
+from trainer_plugins.compat import names
+
 _GATE = "_trainer_plugins_gate"
-_COLLECTIVES = "paddle.distributed.communication"
-_NOT_OF_ALL = ("send", "recv", "batch_isend_irecv")
 
 
 def close(group: Group, members: Collection[int], gate: Callable[[], None] | None) -> None:
@@ -48,7 +48,7 @@ def _plain_class(group: Group) -> type:
 def _gated(base: type) -> type:
     def process_group(group: Group) -> Any:
         caller = sys._getframe(1).f_globals.get("__name__", "")
-        if caller.startswith(_COLLECTIVES) and not caller.endswith(_NOT_OF_ALL):
+        if caller.startswith(names.COLLECTIVES) and not caller.endswith(names.POINT_TO_POINT):
             enter(group)
         return group._pg
 

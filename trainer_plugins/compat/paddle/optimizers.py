@@ -10,6 +10,7 @@ import paddle
 from paddle.base.layer_helper import LayerHelper
 from paddle.optimizer import Optimizer
 
+from trainer_plugins.compat import names
 from trainer_plugins.compat.paddle.tensors import Tensor, number, opened
 from trainer_plugins.foundation.patches import is_foreign
 
@@ -65,7 +66,7 @@ def has_stock_backward(optimizer: Optimizer) -> bool:
 
 def merges_groups(optimizer: AnyOptimizer) -> bool:
     """The wrapper of `amp_master_grad` passes all groups on as one list, which then has the optimizer's options."""
-    return any(type(wrapper).__name__ == "MixPrecisionOptimizer" for wrapper in chain(optimizer))
+    return any(type(wrapper).__name__ == names.MASTER_GRADIENT_OPTIMIZER for wrapper in chain(optimizer))
 
 
 def is_look_ahead(wrapper: AnyOptimizer) -> bool:
@@ -100,7 +101,8 @@ def parameters(optimizer: AnyOptimizer) -> list[Tensor]:
 
 def has_stock_plugin(optimizer: AnyOptimizer) -> bool:
     """Whether PaddleNLP's `npu_accelerate_plugin` has replaced `step`."""
-    return any(getattr(vars(link).get("step"), "__module__", "").endswith(".npu_plugin") for link in chain(optimizer))
+    homes = (getattr(vars(link).get("step"), "__module__", "") for link in chain(optimizer))
+    return any(home.endswith(names.NPU_PLUGIN) for home in homes)
 
 
 def group_sizes(optimizer: Optimizer) -> list[int]:
@@ -123,9 +125,9 @@ def decay_filter(optimizer: Optimizer) -> Callable[[str], bool] | None:
 
 def fixed_decay_names(decays: Callable[[str], bool]) -> list[str] | None:
     """The list that the trainer's own filter searches, or None for any other filter."""
-    if not getattr(decays, "__qualname__", "").startswith("Trainer.create_optimizer."):
+    if not getattr(decays, "__qualname__", "").startswith(names.DECAY_FILTER):
         return None
-    return inspect.getclosurevars(decays).nonlocals.get("decay_parameters")
+    return inspect.getclosurevars(decays).nonlocals.get(names.DECAY_LIST)
 
 
 def shipped_classes(optimizer: Optimizer) -> list[type]:
@@ -135,10 +137,10 @@ def shipped_classes(optimizer: Optimizer) -> list[type]:
 
 def overridden(optimizer: Optimizer, kind: type) -> list[str]:
     """The methods of the update of `kind` that a subclass or the instance replaces."""
-    names = {name for name in vars(optimizer) if name.startswith("_") and name != APPLY and is_foreign(optimizer, name)}
+    own = {name for name in vars(optimizer) if name.startswith("_") and name != APPLY and is_foreign(optimizer, name)}
     order = type(optimizer).__mro__
-    names.update(name for subclass in order[: order.index(kind)] for name in vars(subclass))
-    methods = (name for name in names - _NO_PART_OF_THE_UPDATE if callable(getattr(kind, name, None)))
+    own.update(name for subclass in order[: order.index(kind)] for name in vars(subclass))
+    methods = (name for name in own - _NO_PART_OF_THE_UPDATE if callable(getattr(kind, name, None)))
     return sorted(name for name in methods if not name.startswith("__"))
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import paddle
 
+from trainer_plugins.compat import names
 from trainer_plugins.compat.paddle import callers, meshes
 from trainer_plugins.compat.paddle.optimizers import Group, Optimizer, current_block, replaced
 from trainer_plugins.compat.paddle.tensors import Tensor, dtype_name, local, own_shape
@@ -107,7 +108,8 @@ def entries(state_dict: StateDict) -> dict[str, Any]:
 def _noting(method: Callable[..., Any]) -> Callable[..., Any]:
     def noting(table: "_Watched", *args: Any) -> Any:
         frame = sys._getframe(1)
-        is_ours = frame.f_globals is globals() or (frame.f_code.co_name == "state_dict" and callers.in_framework(frame))
+        is_listing = frame.f_code.co_name == names.OPTIMIZER_STATE_DICT and callers.in_framework(frame)
+        is_ours = is_listing or frame.f_globals is globals()
         if not is_ours:
             table.is_used = True
             table.before_use()

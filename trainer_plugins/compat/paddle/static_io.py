@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import paddle
 from paddle.static import pir_io
 
+from trainer_plugins.compat import names
 from trainer_plugins.compat.paddle.pir import Program, Value
 from trainer_plugins.foundation.patches import Patches
 
@@ -59,9 +60,9 @@ def attach(program: Program, hooks: Hooks) -> None:
     def list_vars() -> list[Any]:
         values = [value for value in list_all() if not hooks.is_hidden(value)]
         caller = _calling_function()
-        if caller == "save_pir":
+        if caller == names.STATIC_SAVE:
             return [*values, *hooks.before_save(), _Last(hooks.after_save, among_parameters=False)]
-        return [*values, _Last(hooks.after_load, among_parameters=True)] if caller == "load_pir" else values
+        return [*values, _Last(hooks.after_load, among_parameters=True)] if caller == names.STATIC_LOAD else values
 
     def set_and_refresh(*args: Any, **kwargs: Any) -> None:
         set_state_dict(*args, **kwargs)
@@ -87,7 +88,7 @@ def around_loads(writing: Callable[[Iterable[str]], AbstractContextManager[None]
         with paddle.static.scope_guard(scope), writing(state_dict):
             set_state_dict(program, state_dict, scope)
 
-    patches.wrap(pir_io, "set_var", set_var)
+    patches.wrap(pir_io, names.STATIC_WRITER, set_var)
     patches.wrap(paddle.static, "set_program_state", set_program_state)
     paddle.pir.Program.set_state_dict = set_in_scope
     patches.also(lambda: setattr(paddle.pir.Program, "set_state_dict", set_state_dict))
@@ -97,4 +98,4 @@ def _calling_function() -> str | None:
     """The function that asked `get_pir_parameters`, if that is who calls `list_vars`."""
     frame: Any = inspect.currentframe()
     caller = frame.f_back.f_back
-    return caller.f_back.f_code.co_name if caller.f_code.co_name == "get_pir_parameters" else None
+    return caller.f_back.f_code.co_name if caller.f_code.co_name == names.STATIC_LISTER else None

@@ -39,7 +39,7 @@ def copy(target: Tensor, source: Tensor, size: int, limit: int, stream: Stream, 
 
 def wait_for(event: Event) -> None:
     """Blocks this thread alone. Paddle's `synchronize` keeps the interpreter lock, and so stops them all."""
-    if type(event.event_base).__name__ == "CustomDeviceEvent":
+    if isinstance(event.event_base, paddle.base.core.CustomDeviceEvent):
         return symbols.call(symbols.SYNCHRONIZE_EVENT, references.native(event.event_base))
     while not event.query():
         time.sleep(_POLL_SECONDS)

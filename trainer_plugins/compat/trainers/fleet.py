@@ -8,6 +8,7 @@ from typing import Any
 
 import paddle
 
+from trainer_plugins.compat import names
 from trainer_plugins.compat.paddle import callers, devices, optimizers, tensors
 from trainer_plugins.compat.paddle.optimizers import AnyOptimizer
 from trainer_plugins.compat.paddle.tensors import Tensor
@@ -15,8 +16,8 @@ from trainer_plugins.compat.trainers.trainer_types import Arguments
 from trainer_plugins.foundation.patches import Patches
 
 
-def _degree(args: Arguments, *names: str) -> int:
-    return max(getattr(args, name, None) or 1 for name in names)
+def _degree(args: Arguments, *options: str) -> int:
+    return max(getattr(args, name, None) or 1 for name in options)
 
 
 def modes(args: Arguments, optimizer: AnyOptimizer) -> list[str]:
@@ -24,6 +25,7 @@ def modes(args: Arguments, optimizer: AnyOptimizer) -> list[str]:
     sharding = getattr(args, "sharding", None) or []
     stages = sharding.split() if isinstance(sharding, str) else [getattr(stage, "value", stage) for stage in sharding]
     links = optimizers.chain(optimizer) if optimizer is not None else []
+    is_group_sharded = any(type(link).__name__.startswith(names.GROUP_SHARDED_PREFIX) for link in links)
     found = {
         **{f"--sharding {stage}": True for stage in stages},
         TENSOR: _degree(args, "tensor_parallel_degree", "tensor_model_parallel_size") > 1,
@@ -34,7 +36,7 @@ def modes(args: Arguments, optimizer: AnyOptimizer) -> list[str]:
         "--expert_model_parallel_size": _degree(args, "expert_model_parallel_size") > 1,
         "--enable_auto_parallel": getattr(args, "enable_auto_parallel", False),
         "--split_param" if hasattr(args, "split_param") else "--sharding_parallel_config split_param": any(
-            type(link).__name__.endswith("OptimizerV2") for link in links
+            type(link).__name__.endswith(names.SPLIT_PARAM_SUFFIX) for link in links
         ),
         "fleet's tensor fusion or overlap of communication": any(
             vars(link).get(name) for link in links for name in ("tensor_fusion", "comm_overlap", "_broadcast_overlap")
@@ -44,7 +46,7 @@ def modes(args: Arguments, optimizer: AnyOptimizer) -> list[str]:
             _degree(args, "pipeline_model_parallel_size") > 1
             and any(getattr(args, name, False) for name in ("dp_comm_overlap", "pp_sharding_comm_overlap"))
         ),
-        "group_sharded_parallel": not stages and any(type(link).__name__.startswith("GroupSharded") for link in links),
+        "group_sharded_parallel": not stages and is_group_sharded,
     }
     return [name for name, used in found.items() if used]
 
@@ -68,8 +70,8 @@ def let_sync_reach_the_host(optimizer: AnyOptimizer, patches: Patches, limit: in
             tensors.copy(part, staged, limit)
 
     for link in optimizers.chain(optimizer):
-        if hasattr(type(link), "_insert_sync"):
-            patches.wrap(link, "_insert_sync", insert_sync)
+        if hasattr(type(link), names.STATE_SYNC):
+            patches.wrap(link, names.STATE_SYNC, insert_sync)
 
 
 def start_on_one_rank() -> None:

@@ -6,7 +6,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from trainer_plugins.compat import versions
+from trainer_plugins.compat import names, versions
 
 # Without one of these, `TrainerMixin` or a callback would do nothing and not say so.
 _REPLACED = ("_load_optimizer_and_scheduler", "_rotate_checkpoints", "_save_checkpoint", "_set_state_dict_in_model")
@@ -41,13 +41,13 @@ def load(name: str) -> Package:
 
 def imported() -> list[str]:
     """The trainers that the program has imported."""
-    return [name for name in versions.TRAINERS if f"{name}.trainer.trainer" in sys.modules]
+    return [name for name in versions.TRAINERS if name + names.TRAINER_MODULE in sys.modules]
 
 
 def in_use() -> list[Package]:
     """The trainers that the program has imported, or else the first that it can import."""
-    if names := imported():
-        return [load(name) for name in names]
+    if found := imported():
+        return [load(name) for name in found]
     *others, last = versions.require_trainer(*versions.TRAINERS)
     for name in others:
         try:

@@ -7,6 +7,7 @@ from typing import Any
 
 from paddle.nn import Layer
 
+from trainer_plugins.compat import names
 from trainer_plugins.compat.paddle import callers
 from trainer_plugins.compat.paddle.callers import Caller
 from trainer_plugins.compat.trainers import packages
@@ -37,7 +38,7 @@ def calling(state: State) -> Caller | None:
 def prints_logs(callback: object) -> bool:
     """Whether it is one of the two callbacks through which a stock trainer writes its log to the console."""
     kind = type(callback)
-    return kind.__name__ in ("PrinterCallback", "ProgressCallback") and kind.__module__.startswith("paddle")
+    return kind.__name__ in names.CONSOLE_CALLBACKS and kind.__module__.startswith("paddle")
 
 
 def other_models(trainer: AnyTrainer) -> list[Layer]:
