@@ -5,6 +5,8 @@ import json
 import pickletools
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 _PICKLES = (".pdparams", ".pdopt", ".pth", ".distcp", ".metadata")
 
 
@@ -14,24 +16,14 @@ def check_checkpoint(folder: Path) -> None:
             if path.suffix == ".json":
                 json.loads(path.read_bytes())
             elif path.suffix == ".safetensors":
-                _check_safetensors(path)
+                with safe_open(path, "np"):  # it checks that the header's tensors fill the file exactly
+                    pass
             elif path.suffix in _PICKLES:
                 with _Skipping(io.FileIO(path)) as file:
                     for _ in pickletools.genops(file):
                         pass
-        except ValueError as error:
+        except (ValueError, SafetensorError) as error:
             raise ValueError(f"{path} is truncated or damaged ({error}). Resume from an earlier checkpoint.") from error
-
-
-def _check_safetensors(path: Path) -> None:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        header = json.loads(file.read(min(size, int.from_bytes(file.read(8), "little"))))
-        end = file.tell() + max(
-            (entry["data_offsets"][1] for entry in header.values() if "data_offsets" in entry), default=0
-        )
-    if end > size:
-        raise ValueError(f"it has {size:,} of {end:,} bytes")
 
 
 class _Skipping(io.BufferedReader):

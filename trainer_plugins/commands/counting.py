@@ -49,7 +49,7 @@ def _in_headers(path: Path) -> list[Weight]:
     shapes: dict[str, tuple[int, ...]] = {}
     for file in (path.parent if path.is_file() else path).glob("model*.safetensors"):
         try:
-            with file.open("rb") as stream:
+            with file.open("rb") as stream:  # `safe_open` would refuse a file whose download has yet to end
                 header = json.loads(stream.read(min(file.stat().st_size, int.from_bytes(stream.read(8), "little"))))
             shapes |= {name: tuple(entry["shape"]) for name, entry in header.items() if name != "__metadata__"}
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

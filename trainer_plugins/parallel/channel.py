@@ -6,6 +6,10 @@ A round that cannot end has to stop every rank with the same culprit, and only t
 listens to all ranks at once, and notices one that dies while it waits for another. Whoever closes the channel says
 farewell, with the loss, and the hub passes that on. A rank whose time runs out asks the hub before it blames it: a hub
 that is in the round then names those that it is still waiting for, and one that does not reply is itself the late one.
+
+Paddle's `TCPStore` cannot take its place. Python gets only `set`, `get`, `add` and `wait` of it. So a rank that has
+died looks like a slow one until the time limit, a wait has no limit of its own, and the keys of past rounds can never
+be deleted. On Paddle 3.3.1 a round of two ranks over loopback also took 88 ms through it, and 0.12 ms here.
 """
 
 import os
