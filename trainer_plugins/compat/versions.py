@@ -91,6 +91,13 @@ def missing(what: str) -> RuntimeError:
     )
 
 
+def failed_self_test(what: str, finding: object) -> RuntimeError:
+    return RuntimeError(
+        f"trainer_plugins has to {what}, and its self-test of that fails on this installation ({describe()}): "
+        f"{finding}. Install one of the tested pairings: {_TESTED_TEXT}."
+    )
+
+
 @contextmanager
 def naming_versions() -> Iterator[None]:
     """Explains a name of Paddle or a trainer that this package's own code has failed to find."""

@@ -20,7 +20,10 @@ from trainer_plugins.hooks import backward, gradient_hooks, hook_errors, interce
 def tables(found: Iterable[Layer], groups: Groups) -> dict[Layer, Tensor]:
     """The layers that can run without their table on the device."""
     plain = {layer: embeddings.table(layer) for layer in found if embeddings.is_plain(layer)}
-    return {layer: table for layer, table in plain.items() if groups.host_copy(table)}
+    on_host = {layer: table for layer, table in plain.items() if groups.host_copy(table)}
+    if on_host and paddle.in_dynamic_mode():
+        py_layers.tested_offset()  # now, and not inside the first pass that needs it
+    return on_host
 
 
 def around(groups: Groups, layer: Layer, call: Callable[..., Any], /, *inputs: Any, **options: Any) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trainer_plugins.compat.native.addresses import Addresses
+from trainer_plugins.compat.native.addresses import ExpectedAddresses
 from trainer_plugins.compat.paddle import grads, tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.gradients import holders, kept
@@ -37,7 +37,7 @@ class FlatGradients(Gradients):
         self._column = Blocks(self._buffers, whole=True)
         size = self._buffers[0].element_size()
         self._homes = [self._buffers[place.block].data_ptr() + place.start * size for place in layout.places]
-        self._finder, self._addresses = Addresses(params), np.zeros(0, np.int64)
+        self._collected = ExpectedAddresses(params, of_gradients=True)
         self._present = np.zeros(len(params), bool)
         self._handouts = Handouts(params, layout, self._column)
         for index in inherited:
@@ -49,14 +49,15 @@ class FlatGradients(Gradients):
         return self._column
 
     def collect(self) -> np.ndarray:
-        if self.expected.main or not np.array_equal(self._finder.of_gradients(), self._addresses):
+        """Copies home any gradient that other code has put elsewhere. See Note [Replaced tensors]."""
+        if self.expected.main or not self._collected.hold():
             found = self.expected.read()
             strays = self._strays(found)
             self.expected.check(found, strays)
             for index in strays:
                 self._adopt_existing(index, is_held=index in self._handouts)
             self._present = np.array([gradient is not None for gradient in found])
-            self._addresses = np.where(self._present, self._homes, 0)
+            self._collected.set(np.where(self._present, self._homes, 0))
         return self._present.copy()
 
     def include(self, present: np.ndarray) -> None:
@@ -94,6 +95,8 @@ class FlatGradients(Gradients):
         done = np.full(len(factors), everywhere)
         if by_update and self.layout.ranks == 1:  # otherwise it multiplies this rank's shares alone
             return np.zeros_like(done)
+        if not (everywhere or self._handouts.by_block):
+            return done
         for block in self._handouts.by_block:
             done[self._handouts.held(block)] = True
         done &= factors != 1
@@ -172,7 +175,7 @@ class FlatGradients(Gradients):
             if gradient is not None and gradient.data_ptr() == self._homes[index]:
                 tensors.share(gradient, home)
             self._homes[index] = home.data_ptr()
-        self._addresses = np.zeros(0, np.int64)
+        self._collected.forget()
 
     def _rebind(self, index: int) -> Tensor:
         """Gives the parameter another tensor over the same memory, and returns the one that other code holds."""

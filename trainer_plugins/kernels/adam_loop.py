@@ -5,7 +5,7 @@ m = beta1 * m + (1 - beta1) * g
 v = beta2 * v + (1 - beta2) * g * g
 w = keep * w - rate * m / (sqrt(v) + epsilon)
 
-The caller folds the bias corrections into `rate` and `epsilon`. AMSGrad divides by the largest `v` so far.
+`coefficients` folds the bias corrections into `rate` and `epsilon`. AMSGrad divides by the largest `v` so far.
 """
 
 from typing import Any, NamedTuple
@@ -30,6 +30,39 @@ class Coefficients(NamedTuple):
     keep: np.ndarray
     rate: np.ndarray
     epsilon: np.ndarray
+
+
+@kernel(keeps_gil=True)
+def coefficients(
+    scale: np.ndarray,
+    low: np.ndarray,
+    high: np.ndarray,
+    penalties: np.ndarray,
+    learning_rate: float,
+    rates: np.ndarray,
+    ratios: np.ndarray,
+    decay: np.ndarray,
+    decays: np.ndarray,
+    beta1: np.ndarray,
+    beta2: np.ndarray,
+    epsilon: np.ndarray,
+    corrects_epsilon: bool,
+    power1: np.ndarray,
+    power2: np.ndarray,
+) -> np.ndarray:
+    """`Coefficients` stacked, in the type of the powers, which are beta1 and beta2 to the number of this step.
+
+    The arrays have a value for each parameter. `rates` and `ratios` multiply the learning rate, and `decays` the decay.
+    """
+    table, one = np.empty((10, len(scale)), power1.dtype), power1.dtype.type(1)
+    for p in range(len(scale)):
+        rate, correction = learning_rate * rates[p] * ratios[p], np.sqrt(one - power2[p])
+        table[0, p], table[1, p], table[2, p] = scale[p], low[p], high[p]
+        table[3, p], table[4, p], table[5, p], table[6, p] = penalties[0, p], penalties[1, p], beta1[p], beta2[p]
+        table[7, p] = 1 - rate * (decay[p] * decays[p])
+        table[8, p] = rate * correction / (one - power1[p])
+        table[9, p] = epsilon[p] * correction if corrects_epsilon else epsilon[p]
+    return table
 
 
 @kernel()
@@ -65,7 +98,7 @@ def _adam(
 def adam(
     params: np.ndarray,
     lengths: np.ndarray,
-    coefficients: np.ndarray,
+    table: np.ndarray,
     grad: Operand,
     weight: Operand,
     moment1: Operand,
@@ -73,7 +106,7 @@ def adam(
     master: Operand | None,
     largest: Operand | None,
 ) -> None:
-    """Updates rows in place. `coefficients` is `Coefficients` stacked, in the moments' type."""
+    """Updates rows in place. `table` is from `coefficients`, in the moments' type."""
     at = np.array([(operand or grad).addresses for operand in (grad, weight, moment1, moment2, master, largest)])
     tokens = [operand and TOKENS[operand.dtype] for operand in (grad, weight, master, largest)]
-    threads.run(_adam, len(lengths), int(lengths.sum()), params, lengths, at, coefficients, *tokens)
+    threads.run(_adam, len(lengths), int(lengths.sum()), params, lengths, at, table, *tokens)

@@ -20,11 +20,14 @@ _POLLS = 50_000  # about as long as a batch takes. Sleeping and being woken take
 _TAKEN, _FINISHED, _ROWS, _BATCH = range(4)  # the fields of a cursor
 
 
-def kernel(*fastmath: str) -> Callable[..., Any]:
-    """Compiles on first use, caches on disk and releases the GIL. NaN and infinity keep their meaning."""
+def kernel(*fastmath: str, keeps_gil: bool = False) -> Callable[..., Any]:
+    """Compiles on first use and caches on disk. NaN and infinity keep their meaning.
+
+    A loop of a few microseconds `keeps_gil`: once another thread has the lock, it may take 5 ms to give it back.
+    """
 
     def decorate(function: Callable[..., Any]) -> Any:
-        compiled = numba.njit(nogil=True, error_model="numpy", fastmath={"contract", *fastmath})(function)
+        compiled = numba.njit(nogil=not keeps_gil, error_model="numpy", fastmath={"contract", *fastmath})(function)
         with suppress(RuntimeError):  # no folder can be written, so each process compiles for itself
             compiled.enable_caching()
         return compiled

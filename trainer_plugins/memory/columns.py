@@ -20,7 +20,8 @@ class Column(Protocol):
     def address(self, span: Span) -> int:
         return self.view(span).data_ptr()
 
-    def addresses(self, rows: Rows) -> np.ndarray: ...
+    def addresses(self, rows: Rows) -> np.ndarray:
+        """Of each row's first element. The caller must not write to the array."""
 
 
 class Separate(Column):
@@ -48,9 +49,11 @@ class Blocks(Column):
         self.buffers, self.whole, self.width = buffers, whole, width
         self.dtype, self.on_host = dtype_name(buffers[0].dtype), on_host(buffers[0])
         self._starts = np.array([buffer.data_ptr() for buffer in buffers], np.int64)
+        self._latest: tuple[Rows, np.ndarray] | None = None  # what `addresses` was last asked, and its answer
 
     def put(self, block: int, buffer: Tensor) -> None:
         self.buffers[block], self._starts[block] = buffer, buffer.data_ptr()
+        self._latest = None
 
     def free(self, block: int | None = None) -> None:
         """Lets go of one buffer, or of all."""
@@ -62,7 +65,11 @@ class Blocks(Column):
         return view(self.buffers[span.block], start * self.width, span.length * self.width)
 
     def addresses(self, rows: Rows) -> np.ndarray:
-        return self._starts[rows.block] + (rows.start if self.whole else rows.local) * dtypes.itemsize(self.dtype)
+        latest = self._latest
+        if latest is None or latest[0] is not rows:
+            offsets = (rows.start if self.whole else rows.local) * dtypes.itemsize(self.dtype)
+            latest = self._latest = rows, self._starts[rows.block] + offsets
+        return latest[1]
 
 
 class Window(Column):

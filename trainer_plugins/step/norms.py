@@ -1,6 +1,7 @@
 """Squared norms of gradients, taken where the gradients are, with one wait for the device in all."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,20 @@ class Totals(NamedTuple):
     overflow: bool
 
 
+class Summands:
+    """The gradients of one lane that enter sums. See Note [Numbered sums]."""
+
+    def __init__(self, lane: Lane, into: np.ndarray) -> None:
+        self.lane, self.into = lane, into  # the number of each parameter's sum, or NO_SUM
+
+    @cached_property
+    def by_row(self) -> tuple[np.ndarray, np.ndarray]:
+        """For the host's kernel: each row's sum, and its length. A row that enters none has no length."""
+        rows = self.lane.layout.rows
+        into = self.into[rows.param]
+        return into.clip(0), rows.length * (into != NO_SUM)
+
+
 class _Launched(NamedTuple):
     norms: Tensor
     into: list[int]  # the sum that each of them enters
@@ -29,7 +44,10 @@ class _Launched(NamedTuple):
 
 
 def pieces(lane: Lane, kinds: np.ndarray, parts: int = 1) -> list[tuple[int, Tensor]]:
-    """Tensors that cover this rank's gradients of a kind of 0 or more, each with its kind. A bucket makes `parts`."""
+    """Tensors that cover this rank's gradients of the parameters whose kind is 0 or more, each with its kind.
+
+    Neighbours of one kind in a flat buffer make one tensor, of at most a bucket's length divided by `parts`.
+    """
     column = lane.gradients.column
     if column.tensors is not None:
         return [(kinds[param], column.tensors[param]) for param in np.flatnonzero(kinds >= 0)]
@@ -38,25 +56,17 @@ def pieces(lane: Lane, kinds: np.ndarray, parts: int = 1) -> list[tuple[int, Ten
     return [(kinds[run.param], column.view(part)) for run in runs for part in run.cut(longest)]
 
 
-def measure(sums: Sequence[tuple[Lane, np.ndarray]], count: int, flag: Tensor | bool | None, link: Link) -> Totals:
-    """`count` sums of squares. `sums` says, lane by lane, which one each parameter enters.
-
-    The loss scaler's overflow `flag` is read in the same wait.
-    """
+def measure(summands: Sequence[Summands], count: int, flag: Tensor | bool | None, link: Link) -> Totals:
+    """This rank's part of `count` sums of squares. The loss scaler's overflow `flag` is read in the same wait."""
     squares, overflow = np.zeros(count), False
     launched: list[_Launched] = []
-    for lane, into in sums:
+    for of_lane in summands:
+        lane, into = of_lane.lane, of_lane.into
         column, scale = lane.gradients.column, lane.gradients.scale
-        if into.max() == NO_SUM:
-            continue
         if column.on_host and column.dtype in dtypes.FLOATS and lane.traits.gradient != SPARSE:
-            rows = lane.layout.rows
-            into_each = into[rows.param]
-            wanted, known = into_each != NO_SUM, lane.gradients.known_squares()
-            missing = wanted if known is None else wanted & np.isnan(known)
-            found = squared_norms(column.addresses(rows), rows.length * missing, column.dtype)
-            found = found if known is None else np.where(wanted & ~missing, known, found)
-            squares += np.bincount(into_each.clip(0), found, count) * scale.factor**2
+            sums, lengths = of_lane.by_row
+            found = _squares_of_rows(lane, lengths)
+            squares += np.bincount(sums, found, count) * scale.factor**2
             overflow |= scale.unchecked and not np.isfinite(found).all()
         elif parts := pieces(lane, into):
             norms = [grads.squared_norm(gradient) for _, gradient in parts]
@@ -70,6 +80,16 @@ def measure(sums: Sequence[tuple[Lane, np.ndarray]], count: int, flag: Tensor | 
         total = dtypes.rounded(np.bincount(one.into, values, count), tensors.dtype_name(one.norms.dtype))
         squares += total * one.factor**2
     return Totals(squares, overflow)
+
+
+def _squares_of_rows(lane: Lane, lengths: np.ndarray) -> np.ndarray:
+    """On the host. Rows that were measured as they arrived there are not read again."""
+    column, known = lane.gradients.column, lane.gradients.known_squares()
+    addresses = column.addresses(lane.layout.rows)
+    if known is None:
+        return squared_norms(addresses, lengths, column.dtype)
+    is_known = (lengths > 0) & ~np.isnan(known)
+    return np.where(is_known, known, squared_norms(addresses, lengths * ~is_known, column.dtype))
 
 
 def _read(vectors: list[Tensor], link: Link) -> list[np.ndarray]:

@@ -193,6 +193,9 @@ class Step:
         return present
 
     def _create_state(self, present: Sequence[np.ndarray]) -> None:
+        """As in stock training, a parameter gets its state with its first gradient."""
+        if not self._resumed and all(lane.state.exists.all() for lane in self.lanes):
+            return
         new = [
             (lane, int(p))
             for lane, on in zip(self.lanes, present, strict=True)

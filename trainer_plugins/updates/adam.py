@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from trainer_plugins.compat.paddle import devices, probes
+from trainer_plugins.compat.paddle import probes
 from trainer_plugins.compat.paddle.tensors import number
 from trainer_plugins.kernels import adam_loop
 from trainer_plugins.kernels.compact_adam_loop import compact_adam
@@ -27,23 +27,22 @@ class AdamKernel(HostKernel):
 
     def __init__(self, settings: Settings, powers: Mapping[str, np.ndarray], scales: Scales) -> None:
         power1, power2 = powers["beta1_pow_acc"], powers["beta2_pow_acc"]
-        form = probes.adam_form(devices.kind(), decoupled=self.decoupled)
-        ratios = settings.ratios() if form.heeds_ratio else 1.0
-        rate = number(settings.optimizer.get_lr()) * settings.rates() * ratios
-        decay = settings.option("weight_decay") * settings.decays() if self.decoupled else 0.0
-        correction = np.sqrt(1 - power2)
-        l1, l2 = settings.penalties()
-        coefficients = adam_loop.Coefficients(
+        form = probes.adam_form(settings.device, decoupled=self.decoupled)
+        self._coefficients = adam_loop.coefficients(
             *scales,
-            l1=l1,
-            l2=l2,
+            penalties=settings.penalties(),
+            learning_rate=number(settings.optimizer.get_lr()),
+            rates=settings.rates(),
+            ratios=settings.ratios() if form.heeds_ratio else settings.ones,
+            decay=settings.option("weight_decay") if self.decoupled else settings.zeros,
+            decays=settings.decays() if self.decoupled else settings.zeros,
             beta1=settings.option("beta1"),
             beta2=settings.option("beta2"),
-            keep=1 - rate * decay,
-            rate=rate * correction / (1 - power1),
-            epsilon=settings.option("epsilon") * (correction if form.corrects_epsilon else 1.0),
+            epsilon=settings.option("epsilon"),
+            corrects_epsilon=form.corrects_epsilon,
+            power1=power1,
+            power2=power2,
         )
-        self._coefficients = np.array(coefficients, power1.dtype)
         self._power2, self._count = power2.copy(), settings.step_count()
 
     def apply(

@@ -26,8 +26,9 @@ class Lane:
     gradients: Gradients
 
     def advance_powers(self, active: np.ndarray) -> None:
+        """Counts a step for the parameters of the mask, as Adam does by multiplying `beta1_pow_acc` by `beta1`."""
         for name, values in self.state.powers.items():
-            np.multiply(values, self.settings.option(self.rule.powers[name]).astype(values.dtype), values, where=active)
+            np.multiply(values, self.settings.option(self.rule.powers[name], values.dtype), values, where=active)
 
 
 class Update(Protocol):

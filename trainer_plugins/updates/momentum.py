@@ -42,6 +42,5 @@ class MomentumKernel(SgdKernel):
         super().__init__(settings, powers, scales)
         *_, l2, _, momentum, is_nesterov = self._table
         # The optimizer's L2 decay is an option of its operator, and gives way to a parameter's own regularizer.
-        has_own = [getattr(param, optimizers.REGULARIZER, None) is not None for param in settings.params]
-        l2 += np.where(has_own, 0, settings.option("regularization_coeff"))
+        l2 += np.where(settings.has_own_regularizer(), 0, settings.option("regularization_coeff"))
         momentum[:], is_nesterov[:] = settings.option("momentum"), settings.option("use_nesterov")

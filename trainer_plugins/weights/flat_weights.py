@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from trainer_plugins.compat.native.addresses import ExpectedAddresses
 from trainer_plugins.compat.paddle import tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.memory.columns import Blocks
@@ -14,16 +15,25 @@ class FlatWeights(SeparateWeights):
     """Blocks are joined and parted one at a time, so that the weights never exist twice."""
 
     def __init__(self, params: Sequence[Tensor], layout: Layout, link: Link) -> None:
+        self._expected = ExpectedAddresses(params, of_gradients=False)
         super().__init__(params, link)
         self.layout = layout
         self._buffers = [self._join(block) for block in layout.blocks]
         self._column = Blocks(self._buffers, whole=True)
         self._remember()
 
+    def check(self) -> None:
+        if not self._expected.hold():
+            super().check()
+
     def release(self) -> None:
         """Gives each parameter memory of its own, by way of the host: the device may have no room for a block."""
         for index, block in enumerate(self.layout.blocks):
             self._part(index, block)
+
+    def _remember(self) -> None:
+        super()._remember()
+        self._expected.set(self._addresses)
 
     def _adopt(self, index: int, param: Tensor) -> None:
         self._move_into(self._buffers[self.layout.places[index].block], index)

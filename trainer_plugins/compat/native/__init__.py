@@ -1,1 +1,1 @@
-"""All that reaches below Python: Paddle's C++ objects and functions, and CUDA's driver."""
+"""All that reaches below Python: Paddle's C++ objects and functions, and CUDA's driver. See Note [Self-tests]."""

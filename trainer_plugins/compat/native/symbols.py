@@ -1,4 +1,9 @@
-"""Functions of Paddle's C++ that its Python does not offer. Every call to one goes through `call`."""
+"""Functions of Paddle's C++ that its Python does not offer. Every call to one goes through `call`.
+
+A symbol's name spells out the types of its arguments, so a function that has changed them counts as missing. What the
+name cannot show is tested before the first call: that exceptions are caught, and that `references.native` finds the C++
+object behind a place. See Note [Self-tests].
+"""
 
 import ctypes
 import threading
@@ -8,6 +13,7 @@ from typing import NamedTuple
 import paddle
 
 from trainer_plugins.compat import versions
+from trainer_plugins.compat.native import references, self_tests
 from trainer_plugins.compat.native.catcher import Catcher, address_of
 
 
@@ -24,6 +30,8 @@ MEMORY_OF_CUSTOM_DEVICE = Function("read the device's memory", "_ZN3phi13DeviceM
 SELECT_CUSTOM_DEVICE = Function("select the device", "_ZN3phi13DeviceManager9SetDeviceERKNS_5PlaceE")
 SELECT_GPU = Function("select the device", "_ZN3phi8backends3gpu11SetDeviceIdEi")
 SELECT_XPU = Function("select the device", "_ZN3phi8backends3xpu14SetXPUDeviceIdEi")
+
+_PLACE_BYTES = 2  # the device's number and its kind
 
 _making_catcher = threading.Lock()
 _catchers: list[Catcher] = []  # never a second: dropping one would free its code under a thread that runs it
@@ -55,5 +63,18 @@ def library() -> ctypes.CDLL:
 def _catcher() -> Catcher:
     if not _catchers:
         with _making_catcher:
-            _catchers[:] = _catchers or [Catcher(library())]
+            if not _catchers:
+                _test_places()
+                _catchers.append(Catcher(library()))
     return _catchers[0]
+
+
+def _test_places() -> None:
+    """The C++ object behind a place changes when the place is set, and then begins like that of an equal place."""
+    with self_tests.testing("hand a place to Paddle's C++"):
+        place, other = paddle.base.core.Place(), paddle.base.core.Place()
+        unset = self_tests.read(references.native(place), _PLACE_BYTES)
+        for one in (place, other):
+            one.set_place(paddle.CPUPlace())
+        found = {self_tests.read(references.native(one), _PLACE_BYTES) for one in (place, other)}
+        self_tests.require(len(found) == 1 and unset not in found, "a place is not where expected")
