@@ -1,4 +1,8 @@
-"""Tells flat gradients what other code does with them, where no `GradientAccess` is there to."""
+"""Tells flat gradients when other code takes or clears one of them.
+
+On one rank with nothing offloaded, a flat gradient is always in place, and needs no `GradientAccess`. But it is a view
+of a buffer that the next step uses again, so `FlatGradients` has to know which views are in other hands.
+"""
 
 import weakref
 

@@ -1,4 +1,13 @@
-"""Gradients as views of one buffer a block, into which the backward pass adds."""
+"""Gradients as views of one buffer a block, into which the backward pass adds.
+
+Note [A flat gradient's home]
+Each parameter has a fixed place in its block's buffer, its *home*. Stock leaves a parameter that has no gradient alone,
+and would decay one with a gradient of zeros. So a parameter has a view of its home exactly when stock would have given
+it a gradient, and by the time of the update every gradient is in its home:
+1. just before the first gradient is added, a hook gives the parameter a view of zeros;
+2. before the update, `collect` copies home any gradient that other code has put elsewhere, a *stray*;
+3. `clear` zeroes whole buffers. The views stay, unless the caller asks for the gradients to be released.
+"""
 
 from collections.abc import Sequence
 
@@ -18,7 +27,7 @@ from trainer_plugins.planning.layout import Layout
 
 
 class FlatGradients(Gradients):
-    """A parameter gets its view when its gradient is about to arrive. So it has a gradient exactly when stock has."""
+    """See Note [A flat gradient's home]."""
 
     taken = False
 
@@ -109,7 +118,10 @@ class FlatGradients(Gradients):
         super().clear_one(index, set_to_zero=set_to_zero)
 
     def before_clearing(self, indices: Sequence[int], *, set_to_zero: bool) -> None:
-        """See Note [A gradient in other hands]. Zeros can wait for the next pass, and the last values cannot."""
+        """Cuts off from the buffer those that other code holds: see Note [A gradient in other hands].
+
+        A released gradient is cut off now, before its values are lost. A zeroed one can wait until the next pass adds.
+        """
         if not set_to_zero:
             for index in self._part(set(indices)):
                 holders.empty(self._rebind(index), self.params[index])
@@ -154,7 +166,10 @@ class FlatGradients(Gradients):
                 gradient.get_tensor()._set_dims(list(self.params[index].shape))
 
     def _part(self, indices: set[int]) -> list[int]:
-        """Leaves the views of these gradients behind, with their blocks' old buffers. Returns those with handles."""
+        """Moves to a new buffer each block of which other code has a view, so that the view keeps the old one.
+
+        Returns those of `indices` whose tensor itself other code holds. The caller has to replace these.
+        """
         found = []
         for block, given in list(self._handouts.by_block.items()):
             if leaving := given & indices:
@@ -167,7 +182,7 @@ class FlatGradients(Gradients):
         return found
 
     def _move(self, block: int) -> None:
-        """To a new buffer. Handles go along."""
+        """Copies a block to a new buffer, and points its parameters' gradient tensors there."""
         old = self._buffers[block]
         self._column.put(block, old.clone())
         for index in self.layout.blocks[block].params:

@@ -50,7 +50,7 @@ class SeparateGradients(Gradients):
         return done
 
     def _is_held(self, index: int) -> bool:
-        """`column` itself has a handle, for which `holders` would take it."""
+        """Whether other code holds the gradient. Our own handle would count as well, so it is dropped meanwhile."""
         self._found[index], param = None, self.expected.params[index]
         is_held = holders.is_held(param)
         self._found[index] = grads.of(param)

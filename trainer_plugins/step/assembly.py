@@ -36,7 +36,6 @@ from trainer_plugins.updates.device_update import DeviceUpdate
 from trainer_plugins.updates.host_update import HostUpdate
 from trainer_plugins.updates.lane import Lane, Update
 from trainer_plugins.updates.operator import Operator
-from trainer_plugins.updates.registry import rule_for
 from trainer_plugins.weights.flat_weights import FlatWeights
 from trainer_plugins.weights.separate_weights import SeparateWeights
 from trainer_plugins.weights.sharded_weights import ShardedWeights
@@ -160,7 +159,7 @@ class Assembly:
     def _lane(self, plan: LanePlan) -> Lane:
         blueprint, traits = self._blueprint, plan.traits
         self._gradients.append(self._gradients_of(plan))
-        rule = rule_for(blueprint.optimizer).narrowed(str(traits.gradient), traits.slots)
+        rule = blueprint.rule.narrowed(str(traits.gradient), traits.slots)
         slots = [member.slots for member in blueprint.members_of(plan)]
         return Lane(
             traits=traits,

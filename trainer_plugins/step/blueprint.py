@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from paddle.nn import Layer
 
 from trainer_plugins.compat.paddle import clips, meshes, optimizers, tensors
-from trainer_plugins.compat.paddle.optimizers import Optimizer
+from trainer_plugins.compat.paddle.optimizer_facts import OptimizerFacts
 from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.gradients.gradients import DISTRIBUTED
 from trainer_plugins.parallel import mesh_checks
@@ -14,6 +14,7 @@ from trainer_plugins.planning.placement import Placement
 from trainer_plugins.planning.planner import LanePlan, plan
 from trainer_plugins.planning.specs import SPARSE
 from trainer_plugins.step.survey import Member, Survey, members_of
+from trainer_plugins.updates.registry import rule_for
 from trainer_plugins.updates.settings import Settings
 
 _MOST_BUCKETS = 200_000  # more take minutes to lay out, and seconds of Python at every step
@@ -25,7 +26,6 @@ class Blueprint:
     Args:
         forms: The gradients, by parameter name, that turned out sparse or of an unexpected type.
         viewed: The parameters, by name, of which other code has a view.
-        merged_groups: See `optimizers.merges_groups`.
 
     Raises:
         ValueError: The placement cannot work with this optimizer or these parameters.
@@ -33,24 +33,23 @@ class Blueprint:
 
     def __init__(
         self,
-        optimizer: Optimizer,
+        optimizer_facts: OptimizerFacts,
         placement: Placement,
         *,
         parallel: Parallel | None,
         model: Layer | None,
         forms: Mapping[str, str],
         viewed: frozenset[str],
-        merged_groups: bool,
     ) -> None:
-        if reason := optimizers.unreachable_reason(optimizer):
+        if reason := optimizer_facts.why_unreachable:
             raise ValueError(f"{reason}. Use another optimizer, or train without the flags of trainer_plugins.")
-        self.optimizer, self.placement, self.parallel = optimizer, placement, parallel
+        self.optimizer_facts, self.optimizer = optimizer_facts, optimizer_facts.optimizer
+        self.placement, self.parallel = placement, parallel
         self.model = model = parallel.model if parallel else model
         if placement.offloads_parameters and model is None:
             raise ValueError("--offload_parameters needs the model. Add the callback to a Trainer, or pass model=.")
-        self.groups = optimizers.groups(optimizer, merged=merged_groups)
-        self._group_sizes = optimizers.group_sizes(optimizer)
-        everyone = members_of(optimizer, self.groups)
+        self.groups, self.rule = optimizer_facts.groups, rule_for(optimizer_facts)
+        everyone = members_of(self.optimizer, self.groups)
         params = [member.param for member in everyone]
         self.slots = {slot.key: slot for member in everyone for slot in member.slots}
         self._frozen = [param for param in params if param.stop_gradient]
@@ -67,7 +66,7 @@ class Blueprint:
         others = [p for p in model.parameters() if self._is_only_read(p) and tensors.count(p)] if model else []
         self._params = [*(member.param for member in self.members), *others]
         survey = Survey(model, parallel.excluded if parallel else frozenset(), viewed)
-        trained = survey.trained(self.members, self._settings(self.members), forms) if self.members else []
+        trained = survey.trained(self.members, self.rule, self._settings(self.members), forms) if self.members else []
         self.plan = plan([*trained, *map(survey.frozen, others)], placement)
         for lane in (*self.plan.lanes, *self.plan.frozen):
             self._check(lane)
@@ -82,13 +81,13 @@ class Blueprint:
         return self._settings(self.members_of(lane))
 
     def clips(self) -> list[clips.GradientClip | None]:
-        """By group."""
+        """The clip that each group has now."""
         return [optimizers.option(self.optimizer, group, "grad_clip") for group in self.groups]
 
     def facts(self, model: Layer) -> list[str]:
         """What has to be equal on all ranks."""
         paths = {id(param): path for path, param in model.named_parameters()}
-        facts = [f"{type(self.optimizer).__name__} at a rate of {self.optimizer.get_lr():g}"]
+        facts = [f"{self.optimizer_facts.name} at a rate of {self.optimizer.get_lr():g}"]
         facts += [str(clips.describe(clip)) for clip in self.clips()]
         for lane in self.plan.lanes:
             facts.append(f"{lane.layout.bucket_count} buckets of {lane.layout.capacity} elements, with {lane.traits}")
@@ -99,7 +98,7 @@ class Blueprint:
     def is_outdated(self) -> bool:
         """Whether a parameter has since been unfrozen or added."""
         thawed = not all(param.stop_gradient for param in self._frozen)
-        return thawed or optimizers.group_sizes(self.optimizer) != self._group_sizes
+        return thawed or optimizers.group_sizes(self.optimizer) != self.optimizer_facts.group_sizes
 
     def _is_only_read(self, param: Tensor) -> bool:
         return param.stop_gradient or (self.placement.level < 3 and id(param) not in self.member_ids)
@@ -123,7 +122,7 @@ class Blueprint:
     def _check(self, lane: LanePlan) -> None:
         if lane.traits.split_axes and lane.traits.why_whole:
             raise ValueError(
-                f"{type(self.optimizer).__name__} cannot update a part of {lane.specs[0].name}, which is split "
+                f"{self.optimizer_facts.name} cannot update a part of {lane.specs[0].name}, which is split "
                 f"along {lane.traits.split_axes[0]!r}: {lane.traits.why_whole}. {_ONLY_AVERAGE}"
             )
         if lane.layout.size > lane.layout.capacity * _MOST_BUCKETS:

@@ -6,7 +6,7 @@ import numpy as np
 
 from trainer_plugins.access.gradient_access import GradientAccess
 from trainer_plugins.access.state_access import StateAccess
-from trainer_plugins.compat.paddle import devices, grads, meshes, optimizers, scalers
+from trainer_plugins.compat.paddle import devices, grads, meshes, scalers
 from trainer_plugins.compat.paddle.slots import Slot, StateTables
 from trainer_plugins.compat.paddle.tensors import Tensor, local, number
 from trainer_plugins.foundation import dtypes
@@ -148,7 +148,7 @@ class Step:
                     discard(value)
 
     def give_up_state(self) -> bool:
-        """Leaves the whole state in the optimizer's tables, as plain tensors. True says that only they have it."""
+        """Leaves the whole state in the optimizer's tables, as plain tensors. Returns whether nothing else holds it."""
         self.link.worker.finish()
         is_private = not self.state.is_exposed
         self.state.take_changes()
@@ -204,13 +204,13 @@ class Step:
         if self._resumed:
             loaded = [lane.settings.params[p] for lane in self.lanes for p in np.flatnonzero(lane.state.exists)]
             lacking = [lane.settings.params[p] for lane, p in new if lane.state.slots[p]]
-            saved_state.check_no_gap(optimizers.parameters(self.blueprint.optimizer), loaded, lacking)
+            saved_state.check_no_gap(self.blueprint.optimizer_facts.params, loaded, lacking)
             self._resumed = False
         for lane, param in self._in_order(new):
             self._create(lane, param, {})
 
     def _in_order(self, places: list[tuple[Lane, int]]) -> list[tuple[Lane, int]]:
-        """That of the optimizer's parameters, which its state dict then has too."""
+        """Sorts them as the optimizer lists its parameters, so that its state dict gets the stock order."""
         order = {id(member.param): number for number, member in enumerate(self.blueprint.members if places else ())}
         return sorted(places, key=lambda place: order[id(place[0].settings.params[place[1]])])
 

@@ -13,7 +13,7 @@ from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.gradients.gradients import DISTRIBUTED
 from trainer_plugins.planning.specs import ParamSpec, SlotSpec, UpdateSpec
 from trainer_plugins.runtime.outline import Outline
-from trainer_plugins.updates.registry import rule_for
+from trainer_plugins.updates.registry import Rule
 from trainer_plugins.updates.settings import Settings
 
 
@@ -54,7 +54,13 @@ def _refuse_shared_memory(params: list[Tensor]) -> None:
 
 
 class Survey:
-    """`model` is given where weights are fetched layer by layer. `excluded` and `viewed` are names of parameters."""
+    """Turns parameters into the planner's `ParamSpec`.
+
+    Args:
+        model: Given where weights are fetched layer by layer, so that each parameter's layer is known.
+        excluded: The names of the parameters that must not be sharded.
+        viewed: The names of those of which other code has a view, so that they must keep their memory.
+    """
 
     def __init__(self, model: Layer | None, excluded: frozenset[str], viewed: frozenset[str]) -> None:
         self._excluded, self._viewed, self._outline = excluded, viewed, Outline([model] if model else [])
@@ -72,9 +78,11 @@ class Survey:
             may_shard=param.name not in self._excluded,
         )
 
-    def trained(self, members: list[Member], settings: Settings, forms: Mapping[str, str]) -> list[ParamSpec]:
+    def trained(
+        self, members: list[Member], general: Rule, settings: Settings, forms: Mapping[str, str]
+    ) -> list[ParamSpec]:
         """`forms` holds the gradients, by parameter name, that turned out sparse or of an unexpected type."""
-        general, name = rule_for(settings.optimizer), type(settings.optimizer).__name__
+        name = type(settings.optimizer).__name__
         regularizers, regularizer_of = settings.regularizers()
         specs = []
         for member, treatment, index in zip(members, settings.kinds().tolist(), regularizer_of, strict=True):

@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Protocol, TypeVar
 
-from trainer_plugins.compat.paddle import callers, grads, optimizers, scalers, slots
+from trainer_plugins.compat.paddle import callers, grads, optimizer_facts, optimizers, scalers, slots
+from trainer_plugins.compat.paddle.optimizer_facts import OptimizerFacts
 from trainer_plugins.compat.paddle.optimizers import AnyOptimizer, Optimizer
 from trainer_plugins.compat.paddle.scalers import Scaler
 from trainer_plugins.compat.paddle.slots import StateDict
@@ -54,24 +55,24 @@ class OptimizerPatches:
         self._patches = Patches()
         self._groups_to_skip = 0
         self._unscaled = self._knows_scalers = False
-        self._has_stock_backward = optimizers.has_stock_backward(self._optimizer)
+        self._has_stock_backward = False
         self._lists_truly = False  # whether the next list of gradients is complete, and has to be followed
         self._chosen: set[int] | None = None  # the parameters that `minimize` was given, by `id`
         self._averaged: list[Tensor] = []  # the parameters that had a gradient on any rank of a mesh
 
-    def install(self) -> None:
+    def install(self, found: OptimizerFacts) -> None:
         optimizer, wrap = self._optimizer, self._patches.wrap
-        self._groups_to_skip = 0
+        self._groups_to_skip, self._has_stock_backward = 0, found.has_stock_backward
         # A `step` that a subclass or other code has put there stays, and reaches ours through APPLY.
-        if optimizers.has_stock_step(optimizer):
+        if found.has_stock_step:
             wrap(optimizer, "step", lambda _: self._run.with_step(self._step))
         wrap(optimizer, optimizers.APPLY, self._apply)
         wrap(optimizer, "backward", self._backward)
-        for link in optimizers.chain(self._run.outer):
+        for link in found.chain:
             if hasattr(type(link), "clear_grad"):
                 wrap(link, "clear_grad", self._clear_grad)
-            if optimizers.is_look_ahead(link):
-                wrap(link, optimizers.APPLY, partial(self._look_ahead, link))
+        for link in found.look_aheads:
+            wrap(link, optimizers.APPLY, partial(self._look_ahead, link))
         if self._run.parallel and not self._run.parallel.wrapped:
             wrap(optimizer, optimizers.CREATE_STATE, self._create_state)
         wrap(optimizer, "clear_gradients", self._clear_grad)
@@ -179,7 +180,7 @@ class OptimizerPatches:
     def _create_state(self, original: Callable[..., None], *args: object) -> None:
         """This is the first that we see of a wrapper which was put on afterwards and bypasses the step."""
         if wrapper := callers.find(optimizers.updates_by_itself):
-            refusals.check_wrappers(wrapper.owner, self._run.placement)
+            refusals.check_wrappers(optimizer_facts.read(wrapper.owner), self._run.placement)
         original(*args)
 
     def _clear_grad(self, original: Callable[..., None], set_to_zero: bool = True) -> None:

@@ -1,6 +1,7 @@
 """Refusals that come before the first step."""
 
 from trainer_plugins.compat.paddle import collectives, devices, optimizers, slots, tensors
+from trainer_plugins.compat.paddle.optimizer_facts import OptimizerFacts
 from trainer_plugins.compat.paddle.optimizers import AnyOptimizer
 from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.foundation import host_limits
@@ -64,15 +65,14 @@ def check_no_stock_plugin(optimizer: AnyOptimizer) -> None:
         )
 
 
-def check_wrappers(optimizer: AnyOptimizer, placement: Placement) -> None:
-    for wrapper in optimizers.chain(optimizer):
-        if optimizers.updates_by_itself(wrapper):
-            raise ValueError(
-                "The optimizer of dist.shard_optimizer updates by itself, and would bypass this step. Use the plain "
-                "optimizer: sharding levels 1 to 3 do the work of its stages."
-            )
-        if optimizers.is_look_ahead(wrapper) and (placement.level == 3 or placement.offloads_parameters):
-            raise ValueError(
-                "LookAhead works on whole weights. Train at a sharding level of 2 or less, "
-                "and without --offload_parameters."
-            )
+def check_wrappers(found: OptimizerFacts, placement: Placement) -> None:
+    if found.is_bypassed:
+        raise ValueError(
+            "The optimizer of dist.shard_optimizer updates by itself, and would bypass this step. Use the plain "
+            "optimizer: sharding levels 1 to 3 do the work of its stages."
+        )
+    if found.look_aheads and (placement.level == 3 or placement.offloads_parameters):
+        raise ValueError(
+            "LookAhead works on whole weights. Train at a sharding level of 2 or less, "
+            "and without --offload_parameters."
+        )

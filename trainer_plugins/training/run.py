@@ -12,8 +12,9 @@ import paddle
 from paddle.nn import Layer
 
 from trainer_plugins.compat import names
-from trainer_plugins.compat.paddle import devices, layers, optimizers, slots
+from trainer_plugins.compat.paddle import devices, layers, optimizer_facts, optimizers, slots
 from trainer_plugins.compat.paddle.callers import Caller
+from trainer_plugins.compat.paddle.optimizer_facts import OptimizerFacts
 from trainer_plugins.compat.paddle.optimizers import AnyOptimizer, Optimizer
 from trainer_plugins.compat.paddle.scalers import Scaler
 from trainer_plugins.foundation.log import logger
@@ -109,8 +110,9 @@ class Run:
             placement = replace(placement, room=min(devices.capacity(), placement.room or devices.capacity()))
         placement = replace(placement, has_device=devices.kind() != "cpu")
         refusals.check_no_stock_plugin(outer)
-        refusals.check_wrappers(outer, placement)
-        blueprint = self._blueprint(outer, placement, parallel)
+        found = optimizer_facts.read(outer)
+        refusals.check_wrappers(found, placement)
+        blueprint = self._blueprint(found, placement, parallel)
         if self.phase is Phase.UNBUILT and not blueprint.on_mesh:
             tables = slots.StateTables(self.optimizer)
             saved_state.check(blueprint, tables.contents(), resuming=tables.loaded)
@@ -120,7 +122,7 @@ class Run:
         self.outer, self._announced = outer, False
         vars(self.optimizer)[_NAME] = self
         _runs.add(self)
-        self._patches.install()
+        self._patches.install(found)
         if placement.offload and placement.offload.activations:
             if self.model is None:
                 raise ValueError(
@@ -182,7 +184,9 @@ class Run:
         return self.step if self.phase in (Phase.TRAINING, Phase.OUTDATED) else None
 
     def current_blueprint(self) -> Blueprint:
-        return self.step.blueprint if self.step else self._blueprint(self.outer, self.placement, self.parallel)
+        if self.step:
+            return self.step.blueprint
+        return self._blueprint(optimizer_facts.read(self.outer), self.placement, self.parallel)
 
     def state_loaded(self) -> None:
         """The optimizer's tables hold new state."""
@@ -258,13 +262,14 @@ class Run:
 
     @_without_collections()
     def _rebuild(self) -> Step:
+        found = optimizer_facts.read(self.outer)
         if self.step is None:  # later, the views may be our own
-            self._find_viewed()
+            self._find_viewed(found)
         if self.parallel:
-            blueprint = agreement.on_every_rank(self.parallel.ranks, self._final_blueprint)
+            blueprint = agreement.on_every_rank(self.parallel.ranks, lambda: self._final_blueprint(found))
             agreement.check_alike(self.parallel.ranks, "options", blueprint.facts(self.parallel.model))
         else:
-            blueprint = self._final_blueprint()
+            blueprint = self._final_blueprint(found)
         self.release_model()
         is_own_state = self.step is not None and self.step.give_up_state()
         had_step = self.step is not None
@@ -281,10 +286,10 @@ class Run:
             self._look_out_for_scalers(self.step)
         return self.step
 
-    def _find_viewed(self) -> None:
+    def _find_viewed(self, found: OptimizerFacts) -> None:
         if not (self.placement.flatten or self.placement.sharding or self.placement.offloads_parameters):
             return
-        params = [*optimizers.parameters(self.optimizer), *(self.model.parameters() if self.model else ())]
+        params = [*found.params, *(self.model.parameters() if self.model else ())]
         viewed = set(map(id, placing.viewed_parameters(params, self.model)))
         positions = [position for position, param in enumerate(params) if id(param) in viewed]
         if self.parallel:
@@ -297,19 +302,10 @@ class Run:
                 min(self._viewed),
             )
 
-    def _final_blueprint(self) -> Blueprint:
-        blueprint = self._blueprint(self.outer, self.placement, self.parallel)
+    def _final_blueprint(self, found: OptimizerFacts) -> Blueprint:
+        blueprint = self._blueprint(found, self.placement, self.parallel)
         refusals.check_room(blueprint, final=True)
         return blueprint
 
-    def _blueprint(self, outer: AnyOptimizer, placement: Placement, parallel: Parallel | None) -> Blueprint:
-        merged = optimizers.merges_groups(outer)
-        return Blueprint(
-            self.optimizer,
-            placement,
-            parallel=parallel,
-            model=self.model,
-            forms=self._forms,
-            viewed=self._viewed,
-            merged_groups=merged,
-        )
+    def _blueprint(self, found: OptimizerFacts, placement: Placement, parallel: Parallel | None) -> Blueprint:
+        return Blueprint(found, placement, parallel=parallel, model=self.model, forms=self._forms, viewed=self._viewed)

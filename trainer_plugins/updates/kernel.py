@@ -5,7 +5,7 @@ from typing import ClassVar, Protocol
 
 import numpy as np
 
-from trainer_plugins.compat.paddle.optimizers import Optimizer
+from trainer_plugins.compat.paddle.optimizer_facts import OptimizerFacts
 from trainer_plugins.kernels.elements import Operand
 from trainer_plugins.memory.columns import Column
 from trainer_plugins.planning.layout import Rows
@@ -18,8 +18,8 @@ class HostKernel(Protocol):
     has_compact_form: ClassVar[bool] = False  # whether it also works on the state of `planning/compact.py`
 
     @classmethod
-    def unsupported(cls, optimizer: Optimizer) -> str | None:
-        """An option of the optimizer's that it cannot follow."""
+    def unsupported(cls, facts: OptimizerFacts) -> str | None:
+        """Names an option of the optimizer's that this kernel does not implement, if there is one."""
         return None
 
     def __init__(self, settings: Settings, powers: Mapping[str, np.ndarray], scales: Scales) -> None: ...

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from trainer_plugins.compat.paddle import optimizers
-from trainer_plugins.compat.paddle.optimizers import Optimizer
+from trainer_plugins.compat.paddle.optimizer_facts import OptimizerFacts
 from trainer_plugins.compat.paddle.tensors import number
 from trainer_plugins.kernels.momentum_loop import descend
 from trainer_plugins.memory.columns import Column
@@ -32,11 +31,9 @@ class SgdKernel(HostKernel):
 
 class MomentumKernel(SgdKernel):
     @classmethod
-    def unsupported(cls, optimizer: Optimizer) -> str | None:
-        factors = (
-            optimizers.option(optimizer, group, "rescale_grad") for group in optimizers.groups(optimizer, merged=False)
-        )
-        return "rescale_grad, which Paddle's CPU and GPU operators treat differently" if set(factors) != {1} else None
+    def unsupported(cls, facts: OptimizerFacts) -> str | None:
+        reason = "rescale_grad, which Paddle's CPU and GPU operators treat differently"
+        return reason if facts.rescales_gradients else None
 
     def __init__(self, settings: Settings, powers: Mapping[str, np.ndarray], scales: Scales) -> None:
         super().__init__(settings, powers, scales)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from trainer_plugins.compat.paddle import optimizers
-from trainer_plugins.compat.paddle.optimizers import Optimizer
+from trainer_plugins.compat.paddle.optimizer_facts import OptimizerFacts
 from trainer_plugins.foundation import dtypes
 from trainer_plugins.planning.specs import SPARSE, SlotSpec
 from trainer_plugins.updates.adam import AdamKernel, AdamWKernel
@@ -32,7 +32,7 @@ class Rule:
         return self
 
     def why_no_kernel(self, name: str, dtype: str, slots: Sequence[SlotSpec], regularizer: object) -> str | None:
-        """`name` is the optimizer's, and the rest is of one parameter."""
+        """Why the host cannot update a parameter of this type, state and regularizer. `name` is the optimizer's."""
         if self.kernel is None:
             reason = self.why_whole or self.lacks
             return f"{name}: {reason}" if reason else name
@@ -65,14 +65,14 @@ RULES = {
 }
 
 
-def rule_for(optimizer: Optimizer) -> Rule:
+def rule_for(facts: OptimizerFacts) -> Rule:
     """The rule of the nearest listed class, unless a subclass or the instance replaces a part of its update."""
-    kind = next((kind for kind in optimizers.shipped_classes(optimizer) if kind.__name__ in RULES), None)
-    if kind is None:
+    name = next((name for name in facts.overrides if name in RULES), None)
+    if name is None:
         return Rule(why_whole="its update is not known to work element by element")
-    if changed := optimizers.overridden(optimizer, kind):
-        return Rule(why_whole=f"it overrides {kind.__name__}.{changed[0]}")
-    rule = RULES[kind.__name__]
-    if rule.kernel and (option := rule.kernel.unsupported(optimizer)):
+    if changed := facts.overrides[name]:
+        return Rule(why_whole=f"it overrides {name}.{changed[0]}")
+    rule = RULES[name]
+    if rule.kernel and (option := rule.kernel.unsupported(facts)):
         return replace(rule, kernel=None, lacks=option)
     return rule

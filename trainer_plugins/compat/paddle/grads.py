@@ -1,4 +1,12 @@
-"""A parameter's gradient, wherever Paddle keeps it, and the operators that measure one. No keeper hears of these."""
+"""A parameter's gradient, wherever Paddle keeps it, and the operators that measure one.
+
+Note [Two ways to a gradient]
+A parameter whose gradient is offloaded, sharded or flat has a *keeper* (`hooks/interception.py`). Reading `param.grad`
+calls the keeper first, which may bring the gradient to the device, average it over the ranks, or note that other code
+holds it. That is right for the user's code. But the keepers and the step need what is really on the parameter, and
+through `param.grad` they would call themselves. So the functions here go round the keeper, by way of the class `Tensor`
+and of `vars(param)`. The one exception is `as_users_get_it`.
+"""
 
 from collections.abc import Sequence
 
@@ -18,28 +26,33 @@ def has_main_grad(param: Tensor) -> bool:
 
 
 def expected_dtype(param: Tensor) -> str:
+    """The type that the backward pass will give its gradient."""
     return "float32" if has_main_grad(param) else dtype_name(param.dtype)
 
 
 def read(params: Sequence[Tensor], *, main: bool) -> list[Tensor | None]:
-    """The gradients of `params`, with None for a frozen one."""
+    """`of` for many parameters, with None for a frozen one. `main` says whether they all `has_main_grad`."""
     if main:
         return [None if param.stop_gradient else vars(param)["main_grad"] for param in params]
     return core.eager.get_all_grads(params)
 
 
 def of(param: Tensor) -> Tensor | None:
+    """What is on the parameter now, or None if that is nothing or has been released."""
     gradient = vars(param)["main_grad"] if "main_grad" in vars(param) else _own_gradient(param)
     if gradient is None or gradient._is_initialized():
         return gradient
     if not gradient.is_dist():
         return None
-    # Paddle keeps one that it has released, and gives one without values to the ranks outside its mesh.
+    # A distributed gradient has no values on the ranks outside its mesh, but exists. Inside, it has been released.
     return None if paddle.distributed.get_rank() in gradient.process_mesh.process_ids else gradient
 
 
 def as_users_get_it(param: Tensor) -> Tensor | None:
-    """The one function here of which a keeper does hear."""
+    """The gradient as the user's code would read it: its keeper first makes it complete and puts it on the parameter.
+
+    Call it before a parameter goes to code that reads gradients from C++, where no keeper is called.
+    """
     return param.main_grad if has_main_grad(param) else param.grad
 
 
@@ -63,7 +76,7 @@ def clear(param: Tensor, *, set_to_zero: bool) -> None:
 
 
 def unbind(param: Tensor) -> None:
-    """Leaves the parameter with no gradient. Whoever shares the tensor that was its gradient finds that empty."""
+    """Leaves the parameter with no gradient. Except for a `main_grad`, that also empties any handle on the old one."""
     if has_main_grad(param):
         vars(param)["main_grad"] = None
     else:
@@ -78,7 +91,7 @@ def squared_norm(gradient: Tensor) -> Tensor:
 
 
 def scaled(gradient: Tensor, factor: float) -> Tensor:
-    """In place, unless the gradient is sparse."""
+    """The gradient times `factor`: in place if it is dense, and as a new tensor if it is sparse."""
     if gradient.is_selected_rows():
         return paddle.scale(gradient, factor)
     return _C_ops.scale_(gradient, factor, 0.0, True)

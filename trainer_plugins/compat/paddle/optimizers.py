@@ -1,4 +1,7 @@
-"""An optimizer's wrappers, groups and options, and a call of its own operator."""
+"""An optimizer's wrappers, groups and options as they are now, and a call of its own operator.
+
+What set-up decides from is in `optimizer_facts.py`.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -12,23 +15,11 @@ from paddle.optimizer import Optimizer
 
 from trainer_plugins.compat import names
 from trainer_plugins.compat.paddle.tensors import Tensor, number, opened
-from trainer_plugins.foundation.patches import is_foreign
 
 RATE, REGULARIZER, NEEDS_CLIP = "optimize_attr", "regularizer", "need_clip"  # attributes of a parameter
 APPLY = "_apply_optimize"  # every wrapper and every `step` hands its gradients to this method
 CREATE_STATE = "_create_accumulators"
-_REPLACED = (APPLY, "_create_optimization_pass", "append_regularization_ops")
 _ABSENT = object()
-_HOMES = ("paddle.optimizer.", "paddle.incubate.optimizer.", "paddlenlp.utils.")
-_NO_PART_OF_THE_UPDATE = {
-    "state_dict",
-    "set_state_dict",
-    "load_state_dict",
-    "clear_grad",
-    "zero_grad",
-    "set_lr",
-    "minimize",
-}
 
 AnyOptimizer: TypeAlias = Any  # an optimizer, or a wrapper around one. Fleet's wrappers share no class with it
 
@@ -59,18 +50,8 @@ def drives(candidate: object, optimizer: Optimizer) -> bool:
     return hasattr(candidate, "__dict__") and innermost(candidate) is optimizer
 
 
-def has_stock_backward(optimizer: Optimizer) -> bool:
-    """That method lists the gradients for `minimize`."""
-    return type(optimizer).backward is Optimizer.backward and not is_foreign(optimizer, "backward")
-
-
-def merges_groups(optimizer: AnyOptimizer) -> bool:
-    """The wrapper of `amp_master_grad` passes all groups on as one list, which then has the optimizer's options."""
-    return any(type(wrapper).__name__ == names.MASTER_GRADIENT_OPTIMIZER for wrapper in chain(optimizer))
-
-
 def is_look_ahead(wrapper: AnyOptimizer) -> bool:
-    """After the inner step, it moves the parameters that it finds a gradient on, and never reads that gradient."""
+    """After the inner step, `LookAhead` moves each parameter that has a gradient. It never reads the gradient."""
     return isinstance(wrapper, paddle.incubate.LookAhead)
 
 
@@ -79,18 +60,15 @@ def updates_by_itself(wrapper: AnyOptimizer) -> bool:
     return isinstance(wrapper, Optimizer) and "_inner_opt" in vars(wrapper) and type(wrapper).step is Optimizer.step
 
 
-def groups(optimizer: Optimizer, *, merged: bool) -> list[Group]:
-    """The groups as the stock step sees them."""
+def groups(optimizer: Optimizer) -> list[Group]:
     entries = optimizer._param_groups
     if not entries or not isinstance(entries[0], dict):
         return [Group(entries, None)]
-    if merged:
-        return [Group([param for entry in entries for param in entry["params"]], None)]
     return [Group(entry["params"], entry) for entry in entries]
 
 
 def parameters(optimizer: AnyOptimizer) -> list[Tensor]:
-    """All that a wrapper or optimizer clears. Under `--sharding stage1` that is more than this rank updates."""
+    """Those whose gradients its `clear_grad` clears. Under `--sharding stage1` that is more than this rank updates."""
     entries = optimizer._parameter_list
     return (
         [param for entry in entries for param in entry["params"]]
@@ -106,10 +84,11 @@ def has_stock_plugin(optimizer: AnyOptimizer) -> bool:
 
 
 def group_sizes(optimizer: Optimizer) -> list[int]:
-    return [len(group.params) for group in groups(optimizer, merged=False)]
+    return [len(group.params) for group in groups(optimizer)]
 
 
 def option(optimizer: Optimizer, group: Group, name: str) -> Any:
+    """A group's value of an argument of the optimizer's constructor, such as "beta1" or "grad_clip"."""
     if group.options is None:
         return getattr(optimizer, "_" + name)
     return group.options[name] if name in group.options else optimizer._default_dict[name]
@@ -124,45 +103,14 @@ def decay_filter(optimizer: Optimizer) -> Callable[[str], bool] | None:
 
 
 def fixed_decay_names(decays: Callable[[str], bool]) -> list[str] | None:
-    """The list that the trainer's own filter searches, or None for any other filter."""
+    """The names of the parameters that decay, if `decays` is the filter that the trainer builds, or else None."""
     if not getattr(decays, "__qualname__", "").startswith(names.DECAY_FILTER):
         return None
     return inspect.getclosurevars(decays).nonlocals.get(names.DECAY_LIST)
 
 
-def shipped_classes(optimizer: Optimizer) -> list[type]:
-    """Those of its classes that come with Paddle or PaddleNLP, the nearest first."""
-    return [kind for kind in type(optimizer).__mro__ if kind.__module__.startswith(_HOMES)]
-
-
-def overridden(optimizer: Optimizer, kind: type) -> list[str]:
-    """The methods of the update of `kind` that a subclass or the instance replaces."""
-    own = {name for name in vars(optimizer) if name.startswith("_") and name != APPLY and is_foreign(optimizer, name)}
-    order = type(optimizer).__mro__
-    own.update(name for subclass in order[: order.index(kind)] for name in vars(subclass))
-    methods = (name for name in own - _NO_PART_OF_THE_UPDATE if callable(getattr(kind, name, None)))
-    return sorted(name for name in methods if not name.startswith("__"))
-
-
-def has_stock_step(optimizer: Optimizer) -> bool:
-    return "step" not in vars(optimizer) and type(optimizer).step.__module__.startswith("paddle.optimizer.")
-
-
 def rate_ratio(optimizer: Optimizer) -> Callable[[Tensor], float] | None:
     return getattr(optimizer, "_lr_ratio", None)
-
-
-def unreachable_reason(optimizer: AnyOptimizer) -> str | None:
-    """Why the optimizer's update cannot be run one tensor at a time, if it cannot."""
-    kind = type(optimizer)
-    if not isinstance(optimizer, Optimizer):
-        return f"{kind.__name__} is not a paddle.optimizer.Optimizer"
-    if kind._append_optimize_op is Optimizer._append_optimize_op:
-        return f"{kind.__name__} has no update of one tensor (_append_optimize_op)"
-    for name in _REPLACED:
-        if getattr(kind, name) is not getattr(Optimizer, name):
-            return f"{kind.__name__} overrides {name}, which these flags replace"
-    return None
 
 
 def take_overflow(optimizer: Optimizer) -> Tensor | bool | None:
@@ -201,7 +149,7 @@ def begin_operators(optimizer: Optimizer) -> None:
 
 
 def stand_in(weights: Tensor, param: Tensor) -> Tensor:
-    """Dresses a flat run of weights as `param`, whose settings the operator then applies to the whole run."""
+    """Gives a flat run of weights the name, rate and regularizer of `param`, by which an operator finds its options."""
     weights = weights if Tensor.__dictoffset__ else opened(weights)
     weights.name = param.name
     weights.optimize_attr = getattr(param, "optimize_attr", None)
