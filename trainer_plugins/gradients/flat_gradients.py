@@ -129,20 +129,38 @@ class FlatGradients(Gradients):
             self._is_cleared[indices], self._may_part = True, bool(self._handouts.by_block)
 
     def clear(self, *, set_to_zero: bool) -> None:
+        """As under stock, a parameter that has been frozen keeps the gradient that it had."""
         self.scale.reset()
-        self.before_clearing(range(len(self.params)), set_to_zero=set_to_zero)
+        frozen = [i for i, param in enumerate(self.params) if param.stop_gradient and grads.of(param) is not None]
+        everyone = range(len(self.params))
+        self.before_clearing(sorted({*everyone} - {*frozen}) if frozen else everyone, set_to_zero=set_to_zero)
         found = self.expected.read()
-        for buffer in self._buffers:
-            buffer.zero_()
-        for index in self._strays(found) if set_to_zero else range(len(found)):
+        self._zero_except(set(frozen))
+        for index in self._strays(found) if set_to_zero else everyone:
             grads.clear(self.params[index], set_to_zero=set_to_zero)
         self._is_zero[:] = [gradient is None for gradient in found] if set_to_zero else True
+        self._is_zero[frozen] = False
 
     def release(self) -> None:
         """The views stay, as ordinary gradients that the next stock `clear_grad` lets go."""
         while self._hooks:
             self._hooks.pop().remove()
         self._buffers.clear()
+
+    def _zero_except(self, spared: set[int]) -> None:
+        """One kernel for each buffer, and one more for each run of parameters that are `spared`."""
+        starts = [0] * len(self._buffers)
+        for index in sorted(spared):
+            place = self.layout.places[index]
+            if index - 1 not in spared and place.start:
+                start = starts[place.block]
+                tensors.view(self._buffers[place.block], start, place.start - start).zero_()
+            starts[place.block] = place.start + place.length
+        for buffer, start, block in zip(self._buffers, starts, self.layout.blocks, strict=True):
+            if not start:
+                buffer.zero_()
+            elif start < block.size:
+                tensors.view(buffer, start, block.size - start).zero_()
 
     def _strays(self, found: Sequence[Tensor | None]) -> list[int]:
         """Gradients that other code has put somewhere else."""
