@@ -29,10 +29,12 @@ setup(
     packages=find_packages(include=["trainer_plugins*"]),
     entry_points={"console_scripts": ["trainer-plugins = trainer_plugins.__main__:main"]},
     package_data={"trainer_plugins": ["py.typed"]},
-    # Not even an extra brings Paddle: its CPU and CUDA packages overwrite each other, and PyPI's CUDA one is old.
-    # A trainer is an extra, because installing either breaks the other.
+    # Neither Paddle nor a trainer is a plain requirement: Paddle's CPU and CUDA packages overwrite each other, and
+    # installing either trainer breaks the other.
     install_requires=PLAIN,
     extras_require={
+        "cpu": ["paddlepaddle==3.3.1", *PADDLENLP],
+        "gpu": ["paddlepaddle-gpu==2.6.2", *PADDLENLP_2],  # PyPI has no later one
         "paddlenlp": PADDLENLP,
         "paddlenlp2": PADDLENLP_2,
         "paddleformers": ["paddleformers==1.2.0", "pip", "pyarrow<22", "setuptools"],

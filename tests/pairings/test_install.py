@@ -76,15 +76,16 @@ def test_it_ships_its_types(site):
     ("extra", "expected"),
     [
         ("", set()),
+        ("cpu", {"paddlepaddle==3.3.1", "paddlenlp==3.0.0b4"}),
+        ("gpu", {"paddlepaddle-gpu==2.6.2", "paddlenlp==2.8.1"}),
         ("dev", set()),
         ("paddlenlp2", {"paddlenlp==2.8.1"}),
         ("paddlenlp", {"paddlenlp==3.0.0b4"}),
         ("paddleformers", {"paddleformers==1.2.0"}),
     ],
 )
-def test_only_extras_bring_a_trainer_and_none_brings_paddle(site, extra, expected):
+def test_only_extras_bring_paddle_or_a_trainer(site, extra, expected):
     (package,) = metadata.distributions(name="trainer_plugins", path=[str(site)])
     wanted = [Requirement(line) for line in package.requires]
-    assert not any(one.name.startswith("paddlepaddle") for one in wanted)
     wanted = [one for one in wanted if not one.marker or one.marker.evaluate({"extra": extra})]
     assert {f"{one.name}{one.specifier}" for one in wanted if one.name.startswith("paddle")} == expected
