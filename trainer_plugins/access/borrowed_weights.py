@@ -26,12 +26,12 @@ class BorrowedWeights:
 
     @property
     def is_due(self) -> bool:
-        """Whether to look for loans that are over. The more of them last, the less often."""
+        """Whether to look for groups that can leave. A look costs time for each, so with many it is done less often."""
         return len(self._references) >= self._next_look
 
     @property
     def has_large_one(self) -> bool:
-        """Whether one of them holds several tensors."""
+        """Whether a borrowed group has several tensors."""
         return any(len(group.tensors) > 1 for group in self._references)
 
     def lend(self, group: Group) -> None:
@@ -46,7 +46,11 @@ class BorrowedWeights:
         counts[index] = min(now, counts.get(index, now))
 
     def discount(self, group: Group, identity: int, layers: int) -> None:
-        """So many more layers have the tensor as a parameter, and fetch it when they run."""
+        """Stops counting the references of `layers` more layers that have since got the tensor as a parameter.
+
+        After `head.weight = embedding.weight`, the head refers to the tensor for good. That is no reason to keep it on
+        the device, because the head fetches it whenever it runs.
+        """
         counts, index = self._references.get(group, {}), list(map(id, group.tensors)).index(identity)
         if index in counts:
             counts[index] += layers

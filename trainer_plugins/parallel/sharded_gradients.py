@@ -18,7 +18,7 @@ from trainer_plugins.memory.values import PlainValues
 from trainer_plugins.parallel.fingerprints import Fingerprint, fingerprint, is_multiple
 from trainer_plugins.parallel.schedule import Request, Schedule
 from trainer_plugins.parallel.sharded_values import ShardedValues
-from trainer_plugins.planning.layout import Bucket, Layout, Span
+from trainer_plugins.planning.layout import Block, Bucket, Layout, Span
 
 
 class ShardedGradients(TakenGradients):
@@ -43,7 +43,7 @@ class ShardedGradients(TakenGradients):
         names = [f"the gradient of {param.name}" for param in self.params]
         self._values = ShardedValues(PlainValues(sums.column, link), layout, names, link, schedule)
         self._read_early: dict[int, Fingerprint] = {}  # gradients that were shown before the last micro-batch
-        self._waiting: dict[int, Tensor] = {}
+        self._waiting: dict[int, list[tuple[Span, Tensor]]] = {}  # the gradients that have arrived, by block
         self._arrived = np.zeros(len(self.params), bool)
         self._in_pass, self._under_way = False, InFlight()
 
@@ -109,9 +109,10 @@ class ShardedGradients(TakenGradients):
 
     def _add_to_block(self, place: Span, values: Tensor) -> None:
         block = self.layout.blocks[place.block]
-        if place.block not in self._waiting:
-            self._waiting[place.block] = self._link.zeros(block.size, self.expected.form)
-        tensors.view(self._waiting[place.block], place.start, place.length).add_(tensors.flat(values))
+        arrived = self._waiting.setdefault(place.block, [])
+        arrived.append((place, values))
+        if len(arrived) > len(block.params):  # passes that leave it incomplete must not pile their gradients up
+            arrived[:] = [(block.whole, self._joined(block, arrived))]
         self._arrived[place.param] = True
         if self._arrived[block.params].all():
             self._arrived[block.params] = False
@@ -119,9 +120,7 @@ class ShardedGradients(TakenGradients):
 
     def _serve(self, _: Request, number: int) -> None:
         ranks, block = self._schedule.ranks, self.layout.blocks[number]
-        values = (
-            self._waiting.pop(number) if number in self._waiting else self._link.zeros(block.size, self.expected.form)
-        )
+        values = self._joined(block, self._waiting.pop(number, []))
         grads.scaled(values, 1 / ranks.count)  # before the sum, which could overflow fp16
         started = []
         with devices.stage("reduce gradients"):
@@ -129,6 +128,16 @@ class ShardedGradients(TakenGradients):
                 whole = tensors.view(values, bucket.whole.start, bucket.whole.length)
                 started.append((bucket, *ranks.start_reduce_scatter(whole)))
         self._under_way.add(block.size, partial(self._keep, started))
+
+    def _joined(self, block: Block, arrived: list[tuple[Span, Tensor]]) -> Tensor:
+        """The whole block's gradient, with zeros where none has arrived."""
+        by_start = dict(sorted({place.start: values for place, values in arrived}.items()))
+        if len(by_start) == len(arrived) == len(block.params) and all(place.param >= 0 for place, _ in arrived):
+            return tensors.joined(list(by_start.values()), list(by_start), block.size)
+        whole = self._link.zeros(block.size, self.expected.form)
+        for place, values in arrived:
+            tensors.view(whole, place.start, place.length).add_(tensors.flat(values))
+        return whole
 
     def _keep(self, started: list[tuple[Bucket, Task, Tensor]]) -> None:
         for bucket, task, part in started:

@@ -1,4 +1,13 @@
-"""What one forward pass has saved for its backward pass, on its way to the host and back."""
+"""What one forward pass has saved for its backward pass, on its way to the host and back.
+
+Note [Sending saved tensors]
+Operators often save views of one tensor, and the model's code may still be using it. Copying each save at once would
+move the same bytes several times and free nothing. So saves are collected by the allocation that they lie in, and:
+1. An allocation is sent when nothing but saves refers to it. Only the range that they cover is copied.
+2. Its device memory is freed once as many bytes have been sent after it, by when that copy has had time to end.
+3. The backward pass reads in roughly the reverse order, so each read prefetches what was saved just before.
+4. What has come back is dropped after its last read, or when the pass has gone far past it.
+"""
 
 import weakref
 from functools import partial
@@ -64,11 +73,6 @@ class Saved(Packed):
 
 
 class Stash:
-    """An allocation leaves once only saved tensors refer to it: until then, sending it would free nothing.
-
-    The backward pass reads in roughly the reverse order, so reading one starts to fetch those that were saved before.
-    """
-
     def __init__(self, link: Link, arena: Arena) -> None:
         self._link, self._arena = link, arena
         self._order: list[weakref.ref[_Allocation]] = []  # of each save

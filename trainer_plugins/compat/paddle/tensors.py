@@ -184,14 +184,15 @@ def empty(length: int, dtype: Any) -> Tensor:
     return _C_ops.empty([length], dtype, _current_expected_place())
 
 
-def joined(values: Sequence[Tensor], starts: Sequence[int]) -> Tensor:
-    """A flat copy of contiguous tensors of one type, each from its start on, with zeros between them."""
+def joined(values: Sequence[Tensor], starts: Sequence[int], length: int = 0) -> Tensor:
+    """A flat copy of contiguous tensors of one type, each from its start on, with zeros between and up to `length`."""
     parts, end = [], 0
-    for tensor, start in zip(values, starts, strict=True):
+    for tensor, start in zip([*values, None], [*starts, length], strict=True):
         if start > end:
-            parts.append(_C_ops.full([start - end], 0.0, tensor.dtype, _current_expected_place()))
-        end = start + math.prod(tensor.shape)
-        parts.append(reshaped(tensor, [end - start]))
+            parts.append(_C_ops.full([start - end], 0.0, values[0].dtype, _current_expected_place()))
+        if tensor is not None:
+            end = start + math.prod(tensor.shape)
+            parts.append(reshaped(tensor, [end - start]))
     return modes.without_casts(_C_ops.concat, parts, 0)
 
 
