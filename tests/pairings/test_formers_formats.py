@@ -21,7 +21,8 @@ from trainer_plugins.compat.paddle import devices
 pytestmark = pytest.mark.skipif(
     "paddleformers" not in installed.TRAINERS or "npu" not in installed.DEVICES, reason="needs it, on the device"
 )
-STREAMED = {"offload_parameters": True, "offload_activations": True, "optimizer_bucket_mb": 0.03}
+# With this bucket each weight comes up alone. Groups of whole layers would hide a writer that stages them.
+STREAMED = {"offload_parameters": True, "offload_activations": True, "optimizer_bucket_mb": 0.004}
 SIZES = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 4}
 BYTES = 4 * 7 * 128 * 128 * 4  # of the layers' weights, in fp32
 UNIFIED = runs.FORMATS["paddleformers"]["unified"]

@@ -25,7 +25,8 @@ SCRIPTS = Path(__file__).parent / "scripts"
 ROOT = Path(__file__).parents[2]
 JOB = {"device": "npu", "max_steps": 3, "per_device_train_batch_size": 2, "adam_epsilon": 1e-4, "report_to": "none"}
 JOB |= {"save_strategy": "no", "disable_tqdm": True, "learning_rate": 1e-3}
-STREAMED = ["--offload_parameters", "--offload_activations", "--optimizer_bucket_mb=0.25"]
+# With larger buckets, the three layers of these models would be three groups, and all on the device at once.
+STREAMED = ["--offload_parameters", "--offload_activations", "--optimizer_bucket_mb=0.03"]
 
 
 @pytest.fixture(scope="module")
