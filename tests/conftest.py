@@ -4,6 +4,7 @@ import gc
 import os
 from collections import Counter
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,9 @@ from tests.processes import forks
 
 # The device is registered when Paddle is imported. NumPy's idle threads would spin on the other worker's core.
 os.environ.update(emulated_device.environment(), OPENBLAS_NUM_THREADS="1")
+# On AMD, Paddle's MKL keeps to SSE and multiplies four times as slowly. This selects its kernels for AVX2.
+if {"AuthenticAMD", "avx2", "fma"} <= set(Path("/proc/cpuinfo").read_text().split()):
+    os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
 gc.disable()  # until the imports are done
 
 import paddle  # noqa: E402
