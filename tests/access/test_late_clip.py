@@ -44,12 +44,16 @@ def clears_one(params, optimizer):
     params[0].clear_gradient()
 
 
+def assigns_one(params, optimizer):
+    params[1].grad = paddle.ones([300])
+
+
 def steps_again(params, optimizer):
     optimizer.step()
     optimizer.clear_grad()
 
 
-@pytest.mark.parametrize("after_step", [reads, has_paddle_read, clears_one, steps_again])
+@pytest.mark.parametrize("after_step", [reads, has_paddle_read, clears_one, steps_again, assigns_one])
 @pytest.mark.parametrize("mode", MODES)
 def test_what_follows_the_step_finds_clipped_gradients(mode, after_step):
     assert_close(train(MODES[mode](), after_step), train([], after_step))

@@ -15,7 +15,7 @@ from trainer_plugins.hooks.interception import GradientKeeper
 # back: on the CPU that would be one more pass over memory in every step, for values that nearly every loop clears next.
 # So the step only notes each gradient's factor. The invariant is that a stored gradient times its noted factor is the
 # stock gradient, and that the factor is applied before anything uses it. After a step, the first of these settles it:
-# - the gradient is cleared, and the factor is forgotten;
+# - the gradient is cleared or assigned, and the factor is forgotten;
 # - code asks the parameter for its gradient, a backward pass is about to add to it, or another step begins. Then it is
 #   multiplied.
 # Gradients that other code already holds are clipped at once. See Note [A gradient in other hands].
@@ -76,6 +76,9 @@ class _Keeper(GradientKeeper):
         if self.covered:
             return self.covered.clear(param, set_to_zero=set_to_zero)
         Tensor.clear_gradient(param, set_to_zero)
+
+    def before_assignment(self, param: Tensor) -> None:
+        self.due.pop(id(param), None)
 
     def before_accumulation(self, param: Tensor) -> None:
         self.apply(param)

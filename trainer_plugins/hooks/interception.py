@@ -51,6 +51,11 @@ class GradientKeeper(Protocol):
 
     def clear(self, param: Tensor, *, set_to_zero: bool) -> None: ...
 
+    def before_assignment(self, param: Tensor) -> None:
+        """Code sets `param.grad`. On Paddle 3 that passes through the parameter's own method, which shows nothing."""
+        if not self.only_watches:
+            self.show(param, None)
+
     def before_accumulation(self, param: Tensor) -> None:
         """The hook of `amp_master_grad` is about to add to `main_grad`."""
 
@@ -308,6 +313,8 @@ def _while_held(assign: Callable[[Tensor, Tensor], None]) -> Callable[[Tensor, T
     """Paddle copies a gradient to the place of its parameter's memory."""
 
     def method(param: Tensor, gradient: Tensor) -> None:
+        if "main_grad" not in vars(param):
+            vars(param)[_KEEPERS].gradient.before_assignment(param)
         keeper = keeper_of(param)
         call = partial(assign, param, gradient)
         return keeper.around(param, Effect.READS, call) if keeper else call()
