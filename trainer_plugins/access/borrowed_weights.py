@@ -29,11 +29,6 @@ class BorrowedWeights:
         """Whether to look for groups that can leave. A look costs time for each, so with many it is done less often."""
         return len(self._references) >= self._next_look
 
-    @property
-    def has_large_one(self) -> bool:
-        """Whether a borrowed group has several tensors."""
-        return any(len(group.tensors) > 1 for group in self._references)
-
     def lend(self, group: Group) -> None:
         if group not in self._references:
             self._savers[group], self._references[group] = savers(group), {}

@@ -143,8 +143,7 @@ class WeightAccess(ValueKeeper):
         if not group.is_present:
             if self.borrowed.is_due:
                 self.sweep()
-            if self.borrowed.has_large_one:  # code that keeps one weight of each block should pay for no more than that
-                group = self._groups.split_off(tensor)
+            group = self._groups.split_off(tensor, for_good=False)  # the code pays for no more than it touches
             self._fetcher.for_user(group, tensor.name)
         self.borrowed.lend(group)
         return group

@@ -99,9 +99,11 @@ class Group:
         self.is_present = False  # whether the state is RESIDENT or BORROWED
         self.holders: set[Hashable] = set()  # the calls and other reasons for which it may not be evicted
         self.companions: list[Group] = []  # tensors that have been split off, which its layers still need
+        self.origin: Group | None = None  # from which it was split off
         self.is_shared = False  # whether several layers use parts of it, so that it waits for the next one's turn
         self._pending: Pending[Loaded] | None = None
         self._visit: _Visit | None = None
+        self._is_stale = False  # whether the source is being updated, so that a difference from it is no edit
         for tensor in self.tensors:
             absence.make_absent(tensor)
 
@@ -132,7 +134,7 @@ class Group:
 
     def abandon(self) -> None:
         """Its tensors go on without it, as they are."""
-        self.state, self.is_present, self._visit = State.EVICTED, False, None
+        self.state, self.is_present, self._visit, self._is_stale = State.EVICTED, False, None, False
 
     def is_viewed(self) -> bool:
         """Whether other code, or a gradient graph, has a view of the group's memory."""
@@ -147,17 +149,22 @@ class Group:
         """See Note [Changes to a resident tensor]."""
         if not (self.is_present and self._visit):
             self._keep_new_memory()
-        elif changed := self._visit.changed():
+        elif not self._is_stale and (changed := self._visit.changed()):
             for index in changed:
                 self.source.store(index)
                 absence.note_shape(self.tensors[index])
             self._visit.renew()
 
+    def begin_update(self) -> None:
+        """The step is about to change the source. `refresh` ends that."""
+        self._is_stale = self.is_present
+
     def refresh(self) -> None:
         """Brings a group that has stayed on the device through a step up to date, in place, and so its views too."""
-        if self.is_present and self._visit:
+        if self._is_stale and self.is_present and self._visit:
             self.source.refresh()
             self._visit.renew()
+        self._is_stale = False
 
     @contextmanager
     def being_updated(self) -> Iterator[None]:

@@ -40,6 +40,14 @@ class HostSource(Source):
         self.size -= copy.size
         return HostSource([copy])
 
+    def take_back(self, single: "HostSource") -> None:
+        (copy,) = single.copies
+        index = sum(other.buffer is not copy.buffer or other.start < copy.start for other in self.copies)
+        self.copies.insert(index, copy)
+        self.tensors.insert(index, copy.tensor)
+        self.size, copy.on_move = self.size + copy.size, self._runs.clear
+        self._runs.clear()
+
     def load(self) -> Pending[Loaded]:
         updating = {copy.update: copy for copy in self.copies if copy.update}
         for copy in updating.values():

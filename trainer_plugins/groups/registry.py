@@ -13,6 +13,7 @@ class Groups:
     def __init__(self) -> None:
         self.by_tensor: dict[int, Group] = {}  # by `id`
         self._all: dict[Group, None] = {}
+        self._returning: dict[Group, None] = {}  # single tensors that go back to their origin
 
     def __iter__(self) -> Iterator[Group]:
         return iter(list(self._all))
@@ -28,8 +29,9 @@ class Groups:
         return list(dict.fromkeys(filter(None, map(self.by_tensor.get, map(id, values)))))
 
     def with_companions(self, groups: Iterable[Group]) -> list[Group]:
-        """Each once, and without those that have been removed since a layer noted them."""
-        return list({one: None for group in groups for one in (group, *group.companions) if one in self._all})
+        """The groups that now have the tensors which these had when a layer noted them, each once."""
+        current = [group if group in self._all or group.origin is None else group.origin for group in groups]
+        return list({one: None for group in current for one in (group, *group.companions) if one in self._all})
 
     def host_copy(self, tensor: Tensor) -> HostCopy | None:
         group = self.by_tensor.get(id(tensor))
@@ -52,16 +54,42 @@ class Groups:
         for tensor in group.tensors:
             del self.by_tensor[id(tensor)]
 
-    def split_off(self, tensor: Tensor) -> Group:
+    def split_off(self, tensor: Tensor, *, for_good: bool = True) -> Group:
         """The tensor's group, which is its own from now on if it comes from the host and is not on the device."""
         group = self.by_tensor[id(tensor)]
         if len(group.tensors) > 1 and group.state is State.EVICTED and isinstance(group.source, HostSource):
             group.keep_changes()
-            group.companions.append(self.add(group.source.split_off(group.index(tensor))))
+            single = self.add(group.source.split_off(group.index(tensor)))
+            single.origin = group
+            group.companions.append(single)
+            if not for_good:
+                self._returning[single] = None
         return self.by_tensor[id(tensor)]
+
+    def isolate(self, tensor: Tensor) -> Group:
+        """`split_off`, even if the group has to leave the device for that."""
+        group = self.by_tensor[id(tensor)]
+        if len(group.tensors) > 1 and isinstance(group.source, HostSource):
+            group.evict() if group.is_present else group.cancel()
+        return self.split_off(tensor)
+
+    def rejoin(self) -> None:
+        """Puts the tensors that were not split off for good back into their groups, once both have left the device."""
+        for single in list(self._returning):
+            origin = single.origin
+            if not (single in self._all and origin in self._all and origin):
+                del self._returning[single]
+            elif single.state is origin.state is State.EVICTED:
+                assert isinstance(origin.source, HostSource) and isinstance(single.source, HostSource)
+                del self._returning[single]
+                self.remove(single)
+                origin.companions.remove(single)
+                origin.source.take_back(single.source)
+                self.by_tensor[id(single.tensors[0])] = origin
 
     def regroup(self, wanted: Iterable[list[Tensor]]) -> None:
         """Makes a group of each list of tensors from the host. Those that are on the device keep the one they have."""
+        self.rejoin()
         for listed in wanted:
             members = [tensor for tensor in listed if self.by_tensor[id(tensor)].state is State.EVICTED]
             if members and list(map(id, self.by_tensor[id(members[0])].tensors)) != list(map(id, members)):

@@ -10,6 +10,7 @@ has the other code's own again.
 import gc
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from types import MethodType
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -22,7 +23,7 @@ from trainer_plugins.compat.paddle import tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.hooks import hook_errors, saved_tensors
-from trainer_plugins.hooks.saved_tensors import Packed, PackedShape, PackedTensor, PackedWeight
+from trainer_plugins.hooks.saved_tensors import Form, Packed, PackedShape, PackedTensor, PackedWeight
 
 T = TypeVar("T")
 Arguments = tuple[object, ...]
@@ -70,9 +71,9 @@ class _Place:
         _reset()
         if savers:
             combined = _Combined(theirs, savers)
-            _register(hook_errors.noting(combined.pack), hook_errors.noting(combined.unpack))
+            _register(*map(hook_errors.noting, _keeping_offsets(Hooks(combined.pack, combined.unpack))))
         elif theirs:
-            _register(*theirs)
+            _register(*_keeping_offsets(theirs))
 
     def _on_register(self, original: Callable[..., None], pack: Callable, unpack: Callable) -> None:
         if self.theirs:
@@ -84,6 +85,11 @@ class _Place:
 
 
 _place = cache(_Place)
+
+
+def watch() -> None:
+    """From now on weights may be views of larger buffers, whatever hooks other code has. See Note [Saved offsets]."""
+    _place()
 
 
 def around(saver: Saver, action: Callable[[], T], *, is_first: bool = False) -> T:
@@ -103,6 +109,34 @@ def around(saver: Saver, action: Callable[[], T], *, is_first: bool = False) -> 
 def has_foreign() -> bool:
     """Whether other code has hooks in place."""
     return _place().theirs is not None
+
+
+# Note [Saved offsets]
+# Of the tensor that an unpack hook returns, Paddle takes only the allocation, and reads it at the offset that the saved
+# tensor had. A stock weight's is always 0. Ours lie inside a group's or a block's buffer, and may lie elsewhere by the
+# backward pass, or come back from the user's hook as a copy. The node would then read a neighbour's values. So the
+# offset is packed too, and a tensor that returns with another one is copied to where Paddle will look.
+@dataclass(slots=True)
+class _AtOffset:
+    packed: object
+    form: Form
+
+
+def _keeping_offsets(hooks: Hooks) -> Hooks:
+    def pack(value: object) -> object:
+        if not (isinstance(value, Tensor) and value.is_dense() and Tensor._is_initialized(value)):
+            return hooks.pack(value)
+        if not (value.persistable or value.offset) or not tensors.has_memory(value):
+            return hooks.pack(value)
+        return _AtOffset(hooks.pack(value), saved_tensors.form_of(value))
+
+    def unpack(packed: object) -> object:
+        if not isinstance(packed, _AtOffset):
+            return hooks.unpack(packed)
+        value = hooks.unpack(packed.packed)
+        return saved_tensors.at_offset(value, packed.form) if isinstance(value, Tensor) else value
+
+    return Hooks(pack, unpack)
 
 
 class _Combined:
@@ -154,7 +188,7 @@ def _found_in_place() -> Hooks | None:
             if type(found) is MethodType and found.__func__ is saved_tensors_hooks.__exit__:
                 return Hooks(found.__self__.pack_hook, found.__self__.unpack_hook)  # type: ignore[attr-defined]
         raise RuntimeError(
-            "--offload_activations found hooks on saved tensors that it cannot call. Set them with "
+            "Hooks on saved tensors are in place that trainer_plugins cannot find. Set them with "
             "`with paddle.autograd.saved_tensors_hooks(...)`."
         ) from None
     _reset()

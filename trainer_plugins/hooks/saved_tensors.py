@@ -132,6 +132,21 @@ def in_form(allocation: Tensor, form: Form) -> Tensor:
     return _strided(allocation, form.shape, form.strides, form.first + allocation.offset // allocation.element_size())
 
 
+def at_offset(tensor: Tensor, form: Form) -> Tensor:
+    """The tensor, or a copy of it in a new allocation, so that it lies as `form` says. Other shapes are left alone."""
+    if not (tensor.is_dense() and tensors.has_memory(tensor)) or tensor.offset == form.first * tensor.element_size():
+        return tensor
+    own = form_of(tensor)
+    if (own.shape, own.strides) != (form.shape, form.strides):
+        return tensor
+    values = tensors.flat(tensor) if own.strides is None else run_of([tensors.alias(tensor)], own.start, own.stop)
+    allocation = paddle.empty([form.stop], tensor.dtype)
+    tensors.copy(tensors.view(allocation, form.start, form.stop - form.start), values, tensors.size(values))
+    moved = in_form(allocation, form)
+    moved.stop_gradient = tensor.stop_gradient
+    return moved
+
+
 def _strided(tensor: Tensor, shape: list[int], strides: list[int], first: int) -> Tensor:
     view = modes.without_casts(paddle.as_strided, tensor, shape, strides, first * tensor.element_size())
     return tensors.alias(view)

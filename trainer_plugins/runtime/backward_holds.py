@@ -3,14 +3,15 @@
 Note [The backward pass of a layer]
 Paddle has no hooks on a layer's backward pass, only on gradients. So one call of a layer is framed by two events:
 - It *begins* when the first tensor that the layer has returned or kept gets its gradient. Its groups are fetched.
-- It *ends* when all the layer's inputs have theirs. A layer whose inputs need none never ends.
+- It *ends* when the layer's inputs have theirs. A layer whose inputs need none never ends.
 
 A group may go once no node that is still to run needs it. How we know depends on the group:
 - Trained weights go when the last of them has its gradient.
 - Frozen weights get none, and a tied one gets its own much later. They go at the end, if the nodes that saved them in
   this call have run. Paddle's count of a tensor's owners tells.
-- Trained weights of which one gets no gradient go at the end of the *next* layer, if no node has them saved. By then a
-  `PyLayer`, which that count misses, has had its turn too.
+- Two cases are less certain: trained weights of which one gets no gradient, and a layer with an input whose gradient
+  comes much later, as the encoder's states do in a decoder. Those go at the end of the *next* layer, if the count
+  agrees. By then a `PyLayer`, which that count misses, has had its turn too.
 Whatever is left goes at the next forward pass or the step.
 """
 
@@ -39,7 +40,8 @@ class BackwardHolds:
         self._groups, self._fetcher = groups, fetcher
         self._holds: dict[Group, set[Hashable]] = {}  # our own among each group's holders
         self._awaited: dict[Group, set[int]] = {}  # the tensors that have yet to get their gradient, by `id`
-        self._unfinished: list[Group] = []  # trained groups whose layer has ended
+        self._unfinished: list[tuple[Group, int | None, Hashable]] = []  # with their floor and call, at the last end
+        self._pass: backward.Pass | None = None  # of which `_awaited` is
         self._hooked: set[int] = set()  # the tensors whose gradients we hear of
         self._has_begun = False
         self._latest: _LayerBackward | None = None
@@ -71,6 +73,9 @@ class BackwardHolds:
     def begin(self, call: Hashable, used: Iterable[Group]) -> None:
         needed = self._groups.with_companions(used)
         self._has_begun = True
+        if (current := backward.current()) is not self._pass:
+            self._pass = current
+            self._awaited.clear()
         self._hold(needed, call)
         for group in needed:
             if backward.is_creating_graph():  # the new nodes save the weights, and no layer announces their turn
@@ -79,23 +84,24 @@ class BackwardHolds:
                 self._await_gradients(group)
         self._fetcher.for_pass(needed, backward=True)
 
-    def end(self, call: Hashable, floors: dict[Group, int | None]) -> None:
+    def end(self, call: Hashable, floors: dict[Group, int | None], *, is_certain: bool) -> None:
         """A group with a floor is done when its count of savers is down to that."""
-        done = [group for group, floor in floors.items() if floor is not None and savers(group) <= floor]
+        done = [group for group, floor in floors.items() if is_certain and floor is not None and savers(group) <= floor]
         self._release(done, {call, _RECOMPUTED})
-        earlier = [group for group in self._unfinished if group in self._holds and group not in floors]
-        self._unfinished = [group for group, floor in floors.items() if floor is None and group in self._holds]
-        for group in earlier:
-            if savers(group) <= len(group.tensors):
-                self._release([group], self._holds[group])
+        earlier = [entry for entry in self._unfinished if entry[0] not in floors]
+        self._unfinished = [(group, floor, call) for group, floor in floors.items() if group in self._holds]
+        for group, floor, holder in earlier:
+            if group in self._holds and savers(group) <= (len(group.tensors) if floor is None else floor):
+                self._release([group], {holder, _RECOMPUTED})
         if earlier or not all(group.is_shared for group in done):
             self._fetcher.evict_unused()
 
     def _await_gradients(self, group: Group) -> None:
-        trained = [tensor for tensor in group.tensors if not tensor.stop_gradient]
-        self._awaited[group] = set(map(id, trained))
+        """If a tensor is frozen, the others' gradients do not say that its nodes have run."""
+        is_trained = not any([tensor.stop_gradient for tensor in group.tensors])
+        self._awaited[group] = set(map(id, group.tensors if is_trained else ()))
         if not self._awaited[group] <= self._hooked:
-            new = [tensor for tensor in trained if id(tensor) not in self._hooked]
+            new = [tensor for tensor in group.tensors if id(tensor) not in self._hooked]
             gradient_hooks.after_accumulation(new, self._after_gradient, list(map(id, new)))
             self._hooked.update(map(id, new))
 
@@ -162,8 +168,8 @@ class _LayerBackward:
 
     def _on_input(self, _: Tensor) -> None:
         self._ended += 1
-        if self._begun and self._ended == self._inputs:
-            self._holds.end(self, self._floors)
+        if self._begun:
+            self._holds.end(self, self._floors, is_certain=self._ended == self._inputs)
 
 
 def _computed(values: Iterable[Tensor]) -> list[Tensor]:

@@ -7,6 +7,7 @@ A call holds the groups of its layer's plan, and any other that its code touches
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
+from operator import attrgetter
 from threading import get_ident
 from typing import Any
 
@@ -24,6 +25,8 @@ from trainer_plugins.runtime.backward_holds import UNTIL_THE_STEP, BackwardHolds
 from trainer_plugins.runtime.fetcher import Fetcher
 from trainer_plugins.runtime.layer_plans import LayerPlan
 from trainer_plugins.runtime.saved_views import SavedViews
+
+_is_frozen = attrgetter("stop_gradient")
 
 
 class Call:
@@ -69,7 +72,7 @@ class Calls:
             is_counted = modes.has_gradients()
             for group in new:
                 group.holders.add(call)
-                is_early = is_counted and (group in self._tied or group.tensors[0].stop_gradient)
+                is_early = is_counted and (group in self._tied or any(map(_is_frozen, group.tensors)))
                 call.used[group] = savers(group) if is_early else None
             self._fetcher.for_pass(new, backward=backward.is_running())
 
@@ -77,7 +80,7 @@ class Calls:
         """No graph that exists will run with the weights as they are."""
         self.backward.clear()
         for group in self._fetcher.present:
-            group.holders -= {UNTIL_THE_STEP, *(holder for holder in group.holders if type(holder) is Call)}
+            group.holders -= {UNTIL_THE_STEP, *(holder for holder in tuple(group.holders) if type(holder) is Call)}
 
     def _outermost(self, layer: Layer, original: Callable[..., Any], inputs: tuple, options: dict[str, Any]) -> Any:
         is_forward = not backward.is_running()

@@ -53,13 +53,14 @@ class Fetcher:
     def for_pass(self, needed: list[Group], *, backward: bool) -> None:
         self.evict_unused()
         if missing := [group for group in needed if not group.is_present]:
-            self._forecast.note(missing, backward=backward)
+            self._forecast.note([group for group in missing if group.origin is None], backward=backward)
             coming, room = [], self.ahead
             for group in self._forecast.coming():
                 if room <= 0:
                     break
-                coming.append(group)
-                room -= group.source.size
+                for one in (group, *group.companions):
+                    coming.append(one)
+                    room -= one.source.size
             with devices.stage("fetch weights"):
                 self._cancel(keep={*missing, *coming})
                 self._bring(missing, coming, _IN_A_PASS)
@@ -93,6 +94,7 @@ class Fetcher:
     def _bring(self, needed: list[Group], coming: list[Group], remedy: str) -> None:
         urgent = [group for group in needed if group.state is State.EVICTED]
         early = [group for group in dict.fromkeys(coming) if group.state is State.EVICTED and group not in urgent]
+        early = [group for group in early if not group.origin or group in self._groups]
         if urgent or early:
             self._prefetch(urgent, self._with_room(early, beside=urgent), remedy)
         for group in needed:

@@ -75,6 +75,8 @@ class Step:
         if scales is None:  # overflow: the scaler backs off and no state moves
             return
         self.link.drain()  # an upload may still be reading weights on the host
+        if self.residency:
+            self.residency.begin_update()
         ready = self.link.mark() if self.blueprint.placement.offload else None
         for lane, update, active, scale in zip(self.lanes, self.assembly.updates, present, scales, strict=True):
             if active.any():

@@ -55,8 +55,9 @@ def viewed_parameters(params: Iterable[Tensor], model: Layer | None) -> list[Ten
     twins = {references.native(tensor) for tensor in layers.kept_by(found) if not layers.is_parameter(tensor)}
 
     def is_viewed(param: Tensor) -> bool:
-        if residency := Residency.of(param):
-            return references.native(param) in twins or residency.groups.by_tensor[id(param)].is_viewed()
+        if residency := Residency.of(param):  # its group's tensors share their memory
+            group = residency.groups.by_tensor[id(param)]
+            return group.is_viewed() or not twins.isdisjoint(map(references.native, group.tensors))
         return references.native(param) in twins or (id(param) not in recurrent and references.is_viewed(param))
 
     return list(filter(is_viewed, params))
@@ -92,7 +93,7 @@ def to_device(model: Layer, staying: Collection[int] = (), *, with_buffers: bool
     moving = [copy for tensor in wanted if id(tensor) not in staying and (copy := residency.groups.host_copy(tensor))]
     try:
         for copy in moving:
-            _leave_the_host(residency, copy)
+            _leave_the_host(residency, copy, staying)
     except MemoryError as error:
         raise MemoryError(
             f"The model was made under on_host(), and its {size_text(sum(copy.size for copy in moving))} do not fit on "
@@ -119,11 +120,13 @@ def drop_replaced(residency: Residency, groups: Iterable[Group]) -> None:
             residency.remove(group)
 
 
-def _leave_the_host(residency: Residency, copy: HostCopy) -> None:
+def _leave_the_host(residency: Residency, copy: HostCopy, staying: Collection[int]) -> None:
     """The tensors of a borrowed group leave together, in the memory that they have, which other code may be viewing."""
     if id(copy.tensor) not in residency.groups.by_tensor:
         return
     group = residency.groups.split_off(copy.tensor)
+    if any(id(tensor) in staying for tensor in group.tensors):
+        group = residency.groups.isolate(copy.tensor)
     if not group.is_present:
         group.prefetch()
         group.wait()

@@ -14,7 +14,7 @@ from trainer_plugins.converters import lookups
 from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.groups.group import Group, Source
 from trainer_plugins.groups.registry import Groups
-from trainer_plugins.hooks import backward, interception, layer_hooks
+from trainer_plugins.hooks import backward, interception, layer_hooks, saved_hooks
 from trainer_plugins.runtime import layer_plans
 from trainer_plugins.runtime.calls import Calls
 from trainer_plugins.runtime.fetcher import Fetcher
@@ -36,6 +36,7 @@ class Residency:
         self._structure: list[int] = []
         self._limit, self._hooks_every_layer = 0, False
         backward.watch()
+        saved_hooks.watch()
 
     @staticmethod
     def of(tensor: Tensor) -> "Residency | None":
@@ -45,7 +46,7 @@ class Residency:
         """The source has the values of its tensors, which leave any group that they were in, and the device."""
         for tensor in source.tensors:
             if id(tensor) in self.groups.by_tensor:
-                self._forget(self.groups.split_off(tensor))
+                self._forget(self.groups.isolate(tensor))
             interception.keep_values(tensor, self.access)
         self.fetcher.forget()
         return self.groups.add(source)
@@ -100,7 +101,12 @@ class Residency:
         self.access.borrowed.end_unused()
         self.fetcher.evict_unused()
         for group in self.groups:
+            group.refresh()  # if an exception has cut the last step short
             group.keep_changes()
+
+    def begin_update(self) -> None:
+        for group in self.fetcher.present:
+            group.begin_update()
 
     def refresh(self) -> None:
         """The step has changed the sources."""
@@ -125,6 +131,7 @@ class Residency:
         if layers.structure(self._layers) != self._structure:
             self.include()
         self.access.sweep()
+        self.groups.rejoin()
 
     def _hook_every_layer(self) -> None:
         if not self._hooks_every_layer:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from trainer_plugins.compat.native.addresses import ExpectedAddresses
 from trainer_plugins.compat.paddle import tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.hooks import saved_hooks
 from trainer_plugins.memory.columns import Blocks
 from trainer_plugins.memory.link import Link
 from trainer_plugins.planning.layout import Block, Layout
@@ -17,6 +18,7 @@ class FlatWeights(SeparateWeights):
     def __init__(self, params: Sequence[Tensor], layout: Layout, link: Link) -> None:
         self._expected = ExpectedAddresses(params, of_gradients=False)
         super().__init__(params, link)
+        saved_hooks.watch()
         self.layout = layout
         self._buffers = [self._join(block) for block in layout.blocks]
         self._column = Blocks(self._buffers, whole=True)

@@ -22,6 +22,7 @@ class StreamedWeights(Weights):
     def __init__(self, params: Sequence[Tensor], groups: Groups, layout: Layout, directory: str | None) -> None:
         self.params, self._groups, self._layout = params, groups, layout
         self.copies = [copy for copy in map(groups.host_copy, params) if copy]
+        assert len(self.copies) == len(params)
         self._forms = list(map(tensors.form, params))
         if directory:
             host_copy.move_to_disk(self.copies, directory)
