@@ -7,6 +7,7 @@ import paddle
 import pytest
 from paddle import nn
 from paddle.autograd import saved_tensors_hooks
+from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.trainer import Trainer as StockTrainer
 
 import trainer_plugins
@@ -14,6 +15,7 @@ from tests import emulated_device as emu
 from tests.support import Calls, assert_close, llama, weights
 from tests.support.streaming import STREAMED, Block, Network, hosted, trained
 from trainer_plugins.hooks import absence
+from trainer_plugins.streaming import placing
 
 pytestmark = pytest.mark.usefixtures("lazy_device")
 GROUPED = {"offload_parameters": True, "optimizer_bucket_mb": 0.05}
@@ -168,6 +170,16 @@ def test_what_is_kept_between_two_runs_holds_only_its_own_weight(tmp_path, keep)
     assert_close(found, twice(trainer_class=StockTrainer)[1])
     absent = [absence.is_absent(block.second.parameters()[0]) for block in model.blocks]
     assert absent[:-1] == [True] * 7
+
+
+def test_adapters_that_are_added_on_the_host_leave_the_blocks_whole():
+    with trainer_plugins.on_host():
+        model = LoRAModel(llama(), LoRAConfig(target_modules=[".*_proj"], r=2, dtype="float32"))
+    model.mark_only_lora_as_trainable()
+    trainer_plugins.offload(model, paddle.optimizer.SGD(parameters=model.parameters()), parameters=True)
+    frozen = [param for param in model.model.llama.layers[0].parameters() if param.ndim > 1 and param.stop_gradient]
+    assert len(frozen) == 7
+    assert len(placing.residency_of(model).groups.of(frozen)) == 1
 
 
 def test_groups_are_whole_again_after_every_weight_was_read(tmp_path):

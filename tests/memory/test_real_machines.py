@@ -201,7 +201,7 @@ if os.environ["PADDLE_TRAINER_ID"] == "0":  # these run in reverse, after the de
     libc.__cxa_atexit(libc.sleep, ctypes.c_void_p(3), None)
     libc.__cxa_atexit(libc.unlink, ctypes.c_void_p(libc.strdup(bytes(signal))), None)
 
-from trainer_plugins.compat import collectives
+from trainer_plugins.compat.paddle import collectives
 
 signal.touch()
 collectives.world().numbers(0)

@@ -18,8 +18,11 @@ from trainer_plugins.compat.paddle import streams, tensors
 # The beginnings of names, and of the files that use them, that this build need not have.
 ELSEWHERE = (
     "compat/paddle/pir.py",  # static programs ask for Paddle 3
+    "compat/paddle/static_io.py",
     "hooks/saved_tensors.py",  # so do offloaded activations
     "paddle.base.core.dtensor_from_local",  # only for distributed tensors
+    "paddle.base.core._has_grad",  # modes.py looks before it uses these two
+    "paddle.base.core._set_has_grad",
     "paddle.device.xpu.",
     "paddle.Tensor.main_grad",  # Paddle's Python sets it on instances
 )

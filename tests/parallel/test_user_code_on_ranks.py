@@ -282,4 +282,5 @@ def test_no_rank_enters_a_collective_to_wait_for_a_dead_one(job):
 
 
 def test_touched_tensors_leave_the_device_again(job):
-    assert max(job["peak"]) <= 8.8
+    two_more_layers = 2 * 2 * 0.79 / 6.6  # with this much room, whole layers are gathered, and two ahead
+    assert max(job["peak"]) <= 8.8 + two_more_layers

@@ -56,7 +56,8 @@ def on_ranks(case, level, folder):
 def peak(level, folder):
     emu.reset_peak()
     before, flags = emu.live_bytes(), at(level, bf16=True, fp16_opt_level="O2", optimizer_bucket_mb=0.25, max_steps=2)
-    trainer = train(folder, model=partial(built, SMALL), **flags, **STREAMED)
+    with emu.capped(emu.release_cache() + 15 * 2**20):  # too little for groups of a whole layer
+        trainer = train(folder, model=partial(built, SMALL), **flags, **STREAMED)
     if paddle.distributed.get_rank():  # nothing needs the other rank any more
         weights(trainer.model)
         trainer.model(paddle.ones([1, 4], "int64"))

@@ -126,7 +126,7 @@ def test_an_exception_in_a_step(npu, tmp_path, kind, where):
     countdown = [[0] + [1] * 2 * (where == "update")]
     arm = Calls(on_step_begin=lambda state, **_: state.global_step == 3 and countdown and armed.extend(countdown.pop()))
     trainer = make_trainer(tmp_path, callbacks=[arm], **flags)
-    with pytest.raises((MemoryError, OSError), match=r"(?i)memory"):  # Paddle wraps what a hook raises in an OSError
+    with pytest.raises(MemoryError):
         trainer.train()
     trainer.save_model(str(tmp_path / "rescued"))
     rescued = paddle.load(str(tmp_path / "rescued" / "model_state.pdparams"), return_numpy=True)

@@ -39,7 +39,9 @@ class LateClip:
             self._keeper.apply(param)
 
     def forget(self) -> None:
-        """The gradients are being cleared."""
+        """The gradients are being cleared, except those of parameters that have been frozen since the step."""
+        for param in [param for param in self._params if param.stop_gradient] if self._keeper.due else ():
+            self._keeper.apply(param)
         self._keeper.due.clear()
 
     def release(self) -> None:

@@ -45,8 +45,9 @@ def plan_layers(
     """The layers that get hooks. With `everywhere`, no block stands in for its sublayers."""
     owned: dict[Layer, list[Tensor]] = defaultdict(list)
     for tensor, owner in _owners(outline, groups, limit, set(map(id, looked_up.values()))):
-        if owner is not None:
-            owned[outline.layers[owner]].append(tensor)
+        # A tensor that comes alone does so with each layer that uses it, and not with the block around that.
+        for layer in outline.users(tensor) if owner is None else [outline.layers[owner]]:
+            owned[layer] += [tensor] * (tensor is not looked_up.get(layer))
     plans: dict[Layer, LayerPlan] = {}
     covered: set[Layer] = set()
     for layer in outline.layers:

@@ -17,14 +17,19 @@ class Outline:
     """
 
     def __init__(self, roots: Iterable[Layer]) -> None:
-        self.layers = list(dict.fromkeys(layer for root in roots for layer in layers.eager_layers(root)))
+        trees = [layers.eager_layers(root) for root in roots]
+        self.layers = list(dict.fromkeys(layer for tree in trees for layer in tree))
         self.used_by = {layer: layers.used_by(layer) for layer in self.layers}
         self.tensors = list({id(tensor): tensor for used in self.used_by.values() for tensor in used}.values())
         self._numbers = {layer: number for number, layer in enumerate(self.layers)}
         self._users: dict[int, list[Layer]] = {}  # by the tensor's `id`
-        for layer, used in self.used_by.items():
-            for identity in dict.fromkeys(map(id, used)):
-                self._users.setdefault(identity, []).append(layer)
+        # A layer that LoRA has replaced still has the weight, and is a root of its own. That does not tie the weight.
+        for tree in sorted(trees, key=len, reverse=True):
+            users: dict[int, list[Layer]] = {}
+            for layer in tree:
+                for identity in dict.fromkeys(map(id, self.used_by[layer])):
+                    users.setdefault(identity, []).append(layer)
+            self._users.update({identity: found for identity, found in users.items() if identity not in self._users})
         self._parents: Counter[Layer] = Counter()
         self._in_block: dict[Layer, Scopes] = {}  # of the layers that lie in a repeated block
         for layer in self.layers:
@@ -33,6 +38,9 @@ class Outline:
     def first_user(self, tensor: Tensor) -> int | None:
         """Its number among `layers`."""
         return self._numbers[users[0]] if (users := self._users.get(id(tensor))) else None
+
+    def users(self, tensor: Tensor) -> list[Layer]:
+        return self._users.get(id(tensor), [])
 
     def is_tied(self, tensor: Tensor) -> bool:
         return len(self._users.get(id(tensor), ())) > 1
