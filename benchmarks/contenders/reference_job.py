@@ -1,12 +1,9 @@
-"""The reference job on the timed emulated device, with this package or with another copy of it."""
+"""The reference job on the timed emulated device."""
 
-import sys
 from typing import Any
 
 
-def time_steps(package: str | None = None, **job: Any) -> dict[str, Any]:
-    """`package` is a folder that holds a `trainer_plugins`."""
-    sys.path[:0] = [package] if package else []
+def time_steps(**job: Any) -> dict[str, Any]:
     timing = _timing()
     if job["flags"].keys() & {"offload_parameters", "offload_auto"}:
         from trainer_plugins import on_host

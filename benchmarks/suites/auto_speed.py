@@ -5,7 +5,6 @@ from typing import Any
 from benchmarks.contenders import emulated
 from benchmarks.report import Table, Target
 from benchmarks.settings import Settings
-from benchmarks.suites.busy import STRETCH
 
 CAPS_MIB = [24, 36, 48, 72, 100, 150, 220, 300, 420, 600]
 TARGET = Target(0.95)
@@ -18,7 +17,7 @@ FIXED: list[dict[str, Any]] = [
 
 
 def timed(flags: dict[str, Any], settings: Settings, cap: int | None = None) -> dict[str, Any]:
-    job = {"flags": flags, "micro_batches": 4, "stretch": STRETCH[1]}
+    job = {"flags": flags, "micro_batches": 4, "stretch": 300}
     return emulated.call("reference_job:time_steps", settings.output / "auto_speed.log", cap=cap, **job)
 
 

@@ -1,4 +1,4 @@
-"""A simulation: the share of a step in which the card multiplies matrices, beside the last release and the bound."""
+"""A simulation: the share of a step in which the card multiplies matrices, beside its bound."""
 
 import json
 import subprocess
@@ -9,9 +9,8 @@ from benchmarks.contenders import emulated
 from benchmarks.report import Table
 from benchmarks.settings import Settings
 
-RELEASE = "eff5da6"
-STRETCH = {1: 300, 4: 1500}  # by the number of ranks, which share this machine's cores
-LONG = 3  # times that stretch, at which a slow machine's Python no longer shows
+# By the number of ranks, which share this machine's cores. At these, a slow machine's Python no longer shows.
+STRETCH = {1: 900, 4: 4500}
 
 DEEP_LLAMA = {"model_type": "llama", "vocab_size": 512, "hidden_size": 256, "intermediate_size": 688}
 DEEP_LLAMA |= {"num_hidden_layers": 32, "num_attention_heads": 4, "max_position_embeddings": 256}
@@ -25,7 +24,6 @@ class Mode(NamedTuple):
     target: float
     bound: float
     ranks: int = 1
-    released: bool = True
     lora: bool = False
 
 
@@ -44,18 +42,18 @@ MODES = [
     level(1, 0.84, 0.89),
     level(2, 0.84, 0.89),
     level(3, 0.92, 0.99),
-    Mode("weights and activations streamed", "parameters", STREAMED, 4, 0.80, 0.84, released=False),
-    Mode("LoRA on a streamed base", "parameters", STREAMED, 4, 0.95, 1.0, released=False, lora=True),
-    Mode("streamed, 8 bits", "parameters", COMPACT, 4, 0.90, 0.95, released=False),
-    Mode("streamed, 8 bits", "parameters", COMPACT, 1, 0.80, 0.87, released=False),
+    Mode("weights and activations streamed", "parameters", STREAMED, 4, 0.80, 0.84),
+    Mode("LoRA on a streamed base", "parameters", STREAMED, 4, 0.95, 1.0, lora=True),
+    Mode("streamed, 8 bits", "parameters", COMPACT, 4, 0.90, 0.95),
+    Mode("streamed, 8 bits", "parameters", COMPACT, 1, 0.80, 0.87),
 ]
 
 
-def timed(mode: Mode, settings: Settings, package: str | None, steps: int, longer: int = 1) -> dict[str, list[float]]:
-    stretch = longer * STRETCH[mode.ranks] * (4 // mode.micro_batches if mode.ranks == 1 else 1)
+def timed(mode: Mode, settings: Settings) -> dict[str, list[float]]:
+    stretch = STRETCH[mode.ranks] * (4 // mode.micro_batches if mode.ranks == 1 else 1)
     job = {"flags": mode.flags, "micro_batches": mode.micro_batches, "lora": mode.lora, "stretch": stretch}
     log = settings.output / "busy.log"
-    return emulated.call("reference_job:time_steps", log, ranks=mode.ranks, package=package, steps=steps, **job)
+    return emulated.call("reference_job:time_steps", log, ranks=mode.ranks, steps=1, **job)
 
 
 def planned_seconds(mode: Mode, settings: Settings) -> float:
@@ -70,37 +68,21 @@ def planned_seconds(mode: Mode, settings: Settings) -> float:
     return next(row["step_seconds"] for row in rows if row["name"] == f"{mode.in_plan} + recompute")
 
 
-def released_package(settings: Settings) -> str:
-    folder = (settings.output / RELEASE).absolute()
-    folder.mkdir(exist_ok=True)
-    archive = subprocess.run(["git", "archive", RELEASE, "trainer_plugins"], capture_output=True, check=True)
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return str(folder)
-
-
-def add_row(table: Table, mode: Mode, settings: Settings, short: list[float], before: float | None) -> None:
-    found = timed(mode, settings, None, steps=1, longer=LONG)
-    (share,), error = found["shares"], planned_seconds(mode, settings) / found["seconds"][0] - 1
-    table.rows.append(
-        {
-            "Mode": mode.name,
-            "Micro-batches": str(mode.micro_batches),
-            "Busy share": f"{share:.3f}",
-            "Bound on paper": f"{mode.bound:.2f}",
-            "Error of `plan`'s step time": f"{error:+.1%}",
-            "Two steps at a third of the stretch": " and ".join(f"{one:.3f}" for one in short),
-            f"{RELEASE} at that stretch": f"{before:.3f}" if before else "",
-            "Target": f"{mode.target:.2f}",
-            "Result": "met" if share >= mode.target else "**missed**",
-        }
-    )
-    table.measurements.append({"Mode": mode.name, **found, "short": short, RELEASE: before, "plan_error": error})
-
-
 def run(settings: Settings) -> Table:
-    table, package = Table("Simulation: the busy share of the reference job"), released_package(settings)
+    table = Table("Simulation: the busy share of the reference job")
     for mode in MODES:
-        short = timed(mode, settings, None, steps=2)["shares"]
-        before = timed(mode, settings, package, steps=1)["shares"][0] if mode.released else None
-        add_row(table, mode, settings, short, before)
+        found = timed(mode, settings)
+        (share,), error = found["shares"], planned_seconds(mode, settings) / found["seconds"][0] - 1
+        table.rows.append(
+            {
+                "Mode": mode.name,
+                "Micro-batches": str(mode.micro_batches),
+                "Busy share": f"{share:.3f}",
+                "Bound on paper": f"{mode.bound:.2f}",
+                "Error of `plan`'s step time": f"{error:+.1%}",
+                "Target": f"{mode.target:.2f}",
+                "Result": "met" if share >= mode.target else "**missed**",
+            }
+        )
+        table.measurements.append({"Mode": mode.name, **found, "plan_error": error})
     return table

@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import chain
 from typing import Any
 
+import paddle
 from paddle.base.framework import EagerParamBase
 from paddle.jit.dy2static.program_translator import StaticFunction
 from paddle.nn import Layer
@@ -16,9 +18,8 @@ from trainer_plugins.compat.paddle.tensors import Tensor, dtype_name
 from trainer_plugins.foundation import dtypes
 
 _PARTS = ("_parameters", "_sub_layers", "_forward_pre_hooks", "_forward_post_hooks")
-_NOT_OF_RESULTS, _TABLES = frozenset(_PARTS), frozenset((*_PARTS, "_buffers"))
-_SIZED = {dict, OrderedDict, set, list, tuple}
-_PLAIN = {type(None), bool, int, float, str}
+_TABLES = frozenset((*_PARTS, "_buffers"))
+_MAY_HAVE_TENSORS = (Tensor, dict, list, tuple)
 
 
 def is_compiled(layer: Layer) -> bool:
@@ -59,14 +60,15 @@ def loose(layer: Layer) -> list[Tensor]:
 
 def kept_by(found: Iterable[Layer]) -> list[Tensor]:
     """What their forward passes may have stored on them. Paddle makes a buffer of a tensor that is set on one."""
-    return tensors_in(
-        [
-            value
-            for attributes in map(vars, found)
-            for name, value in attributes.items()
-            if (kind := type(value)) not in _PLAIN and name not in _NOT_OF_RESULTS and (kind not in _SIZED or value)
-        ]
-    )
+    own = _attributes_of_every_layer()
+    values = [attributes[name] for attributes in map(vars, found) for name in attributes.keys() - own]
+    return tensors_in([value for value in values if issubclass(type(value), _MAY_HAVE_TENSORS)])
+
+
+@cache
+def _attributes_of_every_layer() -> frozenset[str]:
+    with paddle.utils.unique_name.guard():
+        return frozenset(vars(Layer())) - {"_buffers"}
 
 
 def results_in(outputs: Any) -> list[Tensor]:
