@@ -96,12 +96,12 @@ def _in_backward(plan: Plan) -> int:
     fresh = max(spec.size * (tied_copies if spec.tied else 1) for spec in trained)
     if placement.sharding is None or placement.level < 2:
         return size * max(fresh, _leaving_blocks(plan) if placement.offloads_gradients else 0)
-    reduced = (
-        _leaving([spec.size for spec in trained], again=False) // placement.sharding.ranks + largest
-    )  # the blocks under way
-    if placement.level == 3:  # one layer's weights, and its block of gradients
+    under_way = _leaving([spec.size for spec in trained], again=False)
+    reduced = under_way // placement.sharding.ranks + largest
+    if placement.level == 3:  # the gathered weights, and a block of gradients
         groups = group_bytes(plan) or [0]
-        return max(groups) + ahead(groups) + size * (max(fresh, 2 * largest) + reduced)
+        copies = 2 if max(groups) <= size * largest else 1  # a whole layer's peak is past its largest gradient
+        return max(groups) + ahead(groups) + size * (max(fresh, copies * largest) + reduced)
     unfinished = min(sum(spec.size for spec in trained), max(largest, bucket) + 2 * bucket)
     return size * (max(fresh, largest + unfinished) + reduced)
 

@@ -105,12 +105,17 @@ class Residency:
             group.keep_changes()
 
     def begin_update(self) -> None:
+        """The step is about to change the sources. A custom clip may have brought groups up since `settle`."""
+        self.fetcher.evict_unused([group for group in self.groups if group.is_present])
         for group in self.fetcher.present:
             group.begin_update()
 
     def refresh(self) -> None:
-        """The step has changed the sources."""
-        self.fetcher.evict_unused([group for group in self.groups if group.is_present])
+        """The step has changed the sources. A group that came up meanwhile may have missed that too."""
+        present = [group for group in self.groups if group.is_present]
+        for group in present:
+            group.begin_update()
+        self.fetcher.evict_unused(present)
         for group in self.fetcher.present:
             group.refresh()
         self.fetcher.peers.end_pass()
