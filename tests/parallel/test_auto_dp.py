@@ -13,6 +13,7 @@ from paddlenlp.trainer import Trainer as StockTrainer
 from tests import emulated_device as emu
 from tests.processes.jobs import Job
 from tests.support import (
+    LAYERS_AHEAD,
     SMALL,
     TINY,
     Calls,
@@ -254,7 +255,8 @@ def test_memory_and_traffic(job, level, limit):
         one_all_reduce = 2 * 2 * (ranks - 1) / ranks
         for figures in job(ranks, "npu")[f"measured {level}"]:
             print(ranks, level, figures)
-            assert formula <= figures["peak"] <= (limit if ranks == 2 else formula + 0.8)
+            most = (limit if ranks == 2 else formula + 0.8) + LAYERS_AHEAD * (level == 3)
+            assert formula <= figures["peak"] <= most
             assert figures["sent"] == pytest.approx(one_all_reduce * (1.5 if level == 3 else 1), rel=0.02)
 
 
@@ -274,7 +276,7 @@ def test_gradients_are_reduced_during_the_backward_pass(job, level, weights):
 
 
 def test_saving_gathers_into_host_memory(job):
-    assert max(figures["peak"] for figures in job(2, "npu")["saving 3"]) <= 8.8
+    assert max(figures["peak"] for figures in job(2, "npu")["saving 3"]) <= 8.8 + LAYERS_AHEAD
 
 
 @pytest.mark.parametrize("level", range(3))

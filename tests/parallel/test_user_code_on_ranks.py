@@ -14,6 +14,7 @@ import trainer_plugins
 from tests import emulated_device as emu
 from tests.processes.jobs import Job
 from tests.support import (
+    LAYERS_AHEAD,
     SMALL,
     Calls,
     assert_close,
@@ -282,5 +283,4 @@ def test_no_rank_enters_a_collective_to_wait_for_a_dead_one(job):
 
 
 def test_touched_tensors_leave_the_device_again(job):
-    two_more_layers = 2 * 2 * 0.79 / 6.6  # with this much room, whole layers are gathered, and two ahead
-    assert max(job["peak"]) <= 8.8 + two_more_layers
+    assert max(job["peak"]) <= 8.8 + LAYERS_AHEAD

@@ -12,6 +12,8 @@ from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
 import trainer_plugins
 
 SMALL = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 8}
+# Where there is room, level 3 gathers whole layers and two ahead. Those two, in bf16, for each of SMALL's parameters:
+LAYERS_AHEAD = 2 * 2 * 0.79 / 6.6
 DEEP = SMALL | {"num_hidden_layers": 32}
 TINY = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 44, "num_hidden_layers": 2}
 
