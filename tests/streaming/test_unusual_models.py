@@ -182,14 +182,15 @@ def test_a_pass_that_waits_for_another_thread_stops(monkeypatch):
 
 def test_a_looked_up_table_goes_with_its_trainer(tmp_path):
     gc.collect()
-    threads, before = threading.active_count(), emu.live_bytes()
+    earlier, before = set(threading.enumerate()), emu.live_bytes()
     trainer = train(tmp_path, model=Network, max_steps=2, offload_parameters=True)  # the table exceeds a bucket
+    workers = [thread for thread in set(threading.enumerate()) - earlier if "trainer_plugins_worker" in thread.name]
     remains = [weakref.ref(trainer.model.embedding), weakref.ref(trainer.optimizer)]
     del trainer
     for _ in range(2):
         gc.collect()
     assert [found() for found in remains] == [None, None]
     assert emu.live_bytes() - before < 4096
-    for thread in threading.enumerate()[threads:]:
+    for thread in workers:
         thread.join(5)
-    assert threading.active_count() <= threads
+    assert [thread.is_alive() for thread in workers] == [False]
