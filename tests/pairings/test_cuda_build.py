@@ -19,7 +19,6 @@ from trainer_plugins.compat.paddle import streams, tensors
 ELSEWHERE = (
     "compat/paddle/pir.py",  # static programs ask for Paddle 3
     "compat/paddle/static_io.py",
-    "hooks/saved_tensors.py",  # so do offloaded activations
     "paddle.base.core.dtensor_from_local",  # only for distributed tensors
     "paddle.base.core._has_grad",  # modes.py looks before it uses these two
     "paddle.base.core._set_has_grad",
