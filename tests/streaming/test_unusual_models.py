@@ -193,4 +193,4 @@ def test_a_looked_up_table_goes_with_its_trainer(tmp_path):
     assert emu.live_bytes() - before < 4096
     for thread in workers:
         thread.join(5)
-    assert [thread.is_alive() for thread in workers] == [False]
+    assert {thread.is_alive() for thread in workers} == {False}

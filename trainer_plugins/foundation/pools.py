@@ -6,6 +6,8 @@ card that is another rank's. Other runtimes fail the call. So before each job, a
 """
 
 import os
+import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -19,7 +21,17 @@ selectors: list[Callable[[], Select]] = []
 os.register_at_fork(after_in_child=selectors.clear)
 
 
+# Ctrl-C can strike after an executor has started a thread and before it has noted it. Python would then wait for that
+# thread at exit, for ever. So every pool is told to stop first.
+_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
+threading._register_atexit(lambda: [pool.shutdown(wait=False) for pool in list(_pools)])  # type: ignore[attr-defined]
+
+
 class Pool(ThreadPoolExecutor):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        _pools.add(self)
+
     def submit(self, job: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         selections = [selector() for selector in selectors]
         return super().submit(_run, selections, job, args, kwargs)

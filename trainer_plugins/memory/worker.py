@@ -16,6 +16,8 @@ class Worker:
 
     def __init__(self) -> None:
         self._thread = Pool(1, "trainer_plugins_worker")
+        # Started in a pass and struck by Ctrl-C, it could get a second thread, and the jobs would lose their order.
+        self._thread.submit(int)
         self._jobs: deque[Future[None]] = deque()
         _workers.add(self)
 
