@@ -24,7 +24,14 @@ os.register_at_fork(after_in_child=selectors.clear)
 # Ctrl-C can strike after an executor has started a thread and before it has noted it. Python would then wait for that
 # thread at exit, for ever. So every pool is told to stop first.
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
-threading._register_atexit(lambda: [pool.shutdown(wait=False) for pool in list(_pools)])  # type: ignore[attr-defined]
+
+
+def _stop_all() -> None:
+    for pool in list(_pools):
+        pool.shutdown(wait=False)
+
+
+threading._register_atexit(_stop_all)  # type: ignore[attr-defined]
 
 
 class Pool(ThreadPoolExecutor):
