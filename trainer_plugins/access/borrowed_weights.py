@@ -36,7 +36,7 @@ class BorrowedWeights:
 
     def hand_out(self, group: Group, identity: int) -> None:
         """Other code is about to get the tensor with this `id`."""
-        index = list(map(id, group.tensors)).index(identity)
+        index = group.index(identity)
         now, counts = sys.getrefcount(group.tensors[index]), self._references[group]
         counts[index] = min(now, counts.get(index, now))
 
@@ -46,7 +46,7 @@ class BorrowedWeights:
         After `head.weight = embedding.weight`, the head refers to the tensor for good. That is no reason to keep it on
         the device, because the head fetches it whenever it runs.
         """
-        counts, index = self._references.get(group, {}), list(map(id, group.tensors)).index(identity)
+        counts, index = self._references.get(group, {}), group.index(identity)
         if index in counts:
             counts[index] += layers
 

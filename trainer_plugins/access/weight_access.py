@@ -43,7 +43,7 @@ class WeightAccess(ValueKeeper):
 
     def read(self, tensor: Tensor, start: int, length: int) -> Tensor:
         group = self._groups.by_tensor[id(tensor)]
-        return turns.taking(group.source.read, group.index(tensor), start, length)
+        return turns.taking(group.source.read, group.index(id(tensor)), start, length)
 
     def hold(self, tensor: Tensor) -> Callable[[], None]:
         return turns.taking(self._hold, tensor, Effect.SHARES)

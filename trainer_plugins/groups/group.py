@@ -96,7 +96,7 @@ class Source(Protocol):
 class Group:
     def __init__(self, source: Source) -> None:
         self.source, self.tensors, self.state = source, source.tensors, State.EVICTED
-        self.is_present = False  # whether the state is RESIDENT or BORROWED
+        self.is_present = False  # RESIDENT or BORROWED. A property would cost each layer dozens of calls
         self.holders: set[Hashable] = set()  # the calls and other reasons for which it may not be evicted
         self.companions: list[Group] = []  # tensors that have been split off, which its layers still need
         self.origin: Group | None = None  # from which it was split off
@@ -143,7 +143,7 @@ class Group:
     def expect(self, tensor: Tensor, effect: Effect) -> None:
         """Other code is about to do this to a tensor of the group, which is present."""
         if self._visit and effect is not Effect.READS:
-            self._visit.expect(self.index(tensor), effect)
+            self._visit.expect(self.index(id(tensor)), effect)
 
     def keep_changes(self) -> None:
         """See Note [Changes to a resident tensor]."""
@@ -179,10 +179,11 @@ class Group:
 
     def member(self, identity: int) -> Tensor:
         """The tensor with this `id`."""
-        return self.tensors[list(map(id, self.tensors)).index(identity)]
+        return self.tensors[self.index(identity)]
 
-    def index(self, tensor: Tensor) -> int:
-        return list(map(id, self.tensors)).index(id(tensor))
+    def index(self, identity: int) -> int:
+        """Of the tensor with this `id`."""
+        return list(map(id, self.tensors)).index(identity)
 
     def _take_pending(self) -> Pending[Loaded]:
         pending, self._pending, self.state = self._pending, None, State.EVICTED

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -101,19 +102,22 @@ def follows(earlier: HostCopy, later: HostCopy) -> bool:
 def join(copies: Sequence[HostCopy]) -> None:
     """Moves homes of one type into one buffer, in this order. Those on the disk stay, and take a copy each."""
     if not all(map(follows, copies, copies[1:])) and not any(copy.is_on_disk for copy in copies):
-        *starts, length = accumulate((_padded(copy.length) for copy in copies), initial=0)
-        (buffer,) = host_memory.zeros([length], tensors.dtype_name(copies[0].buffer.dtype), Copied.EACH_PASS)
-        for copy, start in zip(copies, starts, strict=True):
-            copy.move(buffer, start, is_on_disk=False)
+        _move_together(copies, partial(host_memory.zeros, copied=Copied.EACH_PASS), is_on_disk=False)
 
 
 def move_to_disk(copies: Sequence[HostCopy], directory: str) -> None:
     """Moves homes of one type to a scratch file. Neighbours stay neighbours."""
     if moving := [copy for copy in copies if not copy.is_on_disk]:
-        *starts, length = accumulate((_padded(copy.length) for copy in moving), initial=0)
-        (buffer,) = scratch.buffers(directory, [length], tensors.dtype_name(moving[0].buffer.dtype))
-        for copy, start in zip(moving, starts, strict=True):
-            copy.move(buffer, start, is_on_disk=True)
+        _move_together(moving, partial(scratch.buffers, directory), is_on_disk=True)
+
+
+def _move_together(
+    copies: Sequence[HostCopy], allocate: Callable[[list[int], str], list[Tensor]], *, is_on_disk: bool
+) -> None:
+    *starts, length = accumulate((_padded(copy.length) for copy in copies), initial=0)
+    (buffer,) = allocate([length], tensors.dtype_name(copies[0].buffer.dtype))
+    for copy, start in zip(copies, starts, strict=True):
+        copy.move(buffer, start, is_on_disk=is_on_disk)
 
 
 def _padded(length: int) -> int:

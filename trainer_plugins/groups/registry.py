@@ -35,7 +35,7 @@ class Groups:
 
     def host_copy(self, tensor: Tensor) -> HostCopy | None:
         group = self.by_tensor.get(id(tensor))
-        return group.source.copies[group.index(tensor)] if group and isinstance(group.source, HostSource) else None
+        return group.source.copies[group.index(id(tensor))] if group and isinstance(group.source, HostSource) else None
 
     def host_copies(self) -> list[HostCopy]:
         return [copy for group in self._all if isinstance(group.source, HostSource) for copy in group.source.copies]
@@ -59,7 +59,7 @@ class Groups:
         group = self.by_tensor[id(tensor)]
         if len(group.tensors) > 1 and group.state is State.EVICTED and isinstance(group.source, HostSource):
             group.keep_changes()
-            single = self.add(group.source.split_off(group.index(tensor)))
+            single = self.add(group.source.split_off(group.index(id(tensor))))
             single.origin = group
             group.companions.append(single)
             if not for_good:

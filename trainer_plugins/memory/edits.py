@@ -28,9 +28,3 @@ class Edits:
         if self._written or tensors.stamp(self._tensor) != self._stamp:
             return True
         return self._pristine is not None and not np.array_equal(self._pristine, self._link.host_bytes(self._tensor))
-
-    def renewed(self) -> "Edits":
-        """From the tensor's present values on, for as long as the same views of it may be about."""
-        edits = Edits(self._tensor, self._link)
-        edits.expect(Effect.READS if self._pristine is None and not self._written else Effect.SHARES)
-        return edits
