@@ -62,10 +62,8 @@ def writing(trainer: AnyTrainer) -> Iterator[None]:
     flex_checkpoints.save_weights_where_they_are(trainer, patches)
     flex_checkpoints.write_by_piece(patches)
     transposes.in_unified_checkpoints(patches)
-    try:
+    with patches:
         yield
-    finally:
-        patches.undo()
 
 
 @contextmanager
@@ -78,10 +76,8 @@ def reading(trainer: AnyTrainer) -> Iterator[None]:
         patches.wrap(_single_card(trainer), "load_state_dict", _load_safetensors)
     loaders.read_safetensors_to_host(patches)
     flex_loading.load_by_tensor(patches)
-    try:
+    with patches:
         yield
-    finally:
-        patches.undo()
 
 
 @contextmanager
@@ -95,10 +91,8 @@ def reading_best_model(trainer: AnyTrainer) -> Iterator[None]:
     patches = Patches()
     if handler := getattr(trainer, "unified_checkpoint_handler", None):
         patches.wrap(handler, "load_unified_checkpoint", load)
-    try:
+    with patches:
         yield
-    finally:
-        patches.undo()
 
 
 def _package(trainer: AnyTrainer) -> str:

@@ -43,17 +43,13 @@ def checking_weights(trainer: AnyTrainer) -> Iterator[None]:
         checks = Patches()
         for layer in _plain_loaders(trainer.model):
             checks.wrap(layer, "set_state_dict", partial(check, layer))
-        try:
+        with checks:
             original(*args, **kwargs)
-        finally:
-            checks.undo()
 
     patches = Patches()
     patches.wrap(trainer, "_set_state_dict_in_model", load)
-    try:
+    with patches:
         yield
-    finally:
-        patches.undo()
 
 
 def _plain_loaders(layer: Layer) -> list[Layer]:

@@ -85,9 +85,17 @@ class _Patch:
 
 
 class Patches:
+    """They hold until `undo`, or until the end of a `with` block on them."""
+
     def __init__(self) -> None:
         self._made: dict[tuple[int, str], _Patch] = {}
         self._others: list[Callable[[], object]] = []
+
+    def __enter__(self) -> None:
+        return
+
+    def __exit__(self, *error: object) -> None:
+        self.undo()
 
     def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         """From now on `owner.name(...)` calls `wrapper(original, ...)`. A second call for one method does nothing."""
