@@ -17,8 +17,8 @@ from trainer_plugins.compat.paddle.scalers import Scaler
 from trainer_plugins.compat.trainers import fleet, trainers
 from trainer_plugins.compat.trainers.trainer_types import AnyTrainer, Arguments, Control, State
 from trainer_plugins.compat.trainers.trainers import TrainerCallback
-from trainer_plugins.hooks import hook_errors
 from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB, Placement
+from trainer_plugins.schedules.order import Order
 from trainer_plugins.streaming import placing
 from trainer_plugins.training import reporting
 from trainer_plugins.training.run import Run, configure, run_of, undoing_on_error
@@ -67,7 +67,7 @@ class StepCallback(TrainerCallback):
                 trainer = self._loop.owner
                 run.use_trainer(self._loop, trusts_state=getattr(trainer, "_has_checked_weights", False))
                 reporting.join_the_log(trainer, run)
-                run.until_the_end.wrap(trainer, "training_step", hook_errors.delivering)
+                Order(trainer, run)
                 Saver(trainer, run)
 
     def _current_run(self, args: Arguments, optimizer: AnyOptimizer) -> Run | None:

@@ -15,6 +15,7 @@ from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.groups.host_copy import HostCopy
 from trainer_plugins.groups.registry import Groups
 from trainer_plugins.hooks import backward, gradient_hooks, hook_errors, interception
+from trainer_plugins.runtime import waves
 
 
 def tables(found: Iterable[Layer], groups: Groups) -> dict[Layer, Tensor]:
@@ -28,7 +29,8 @@ def tables(found: Iterable[Layer], groups: Groups) -> dict[Layer, Tensor]:
 
 def around(groups: Groups, layer: Layer, call: Callable[..., Any], /, *inputs: Any, **options: Any) -> Any:
     """Stands in for a call of such a layer. The user's hooks on it see the ids and the result as they always do."""
-    if not (paddle.in_dynamic_mode() and embeddings.is_plain(layer)):
+    copy = groups.host_copy(embeddings.table(layer)) if embeddings.is_plain(layer) else None
+    if not (paddle.in_dynamic_mode() and copy and copy.size >= copy.link.limit):
         return call(*inputs, **options)
     with embeddings.running(layer, partial(_forward, groups, layer, layer.forward)):
         return call(*inputs, **options)
@@ -37,7 +39,7 @@ def around(groups: Groups, layer: Layer, call: Callable[..., Any], /, *inputs: A
 def _forward(groups: Groups, layer: Layer, original: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     table = embeddings.table(layer)
     copy, group = groups.host_copy(table), groups.by_tensor.get(id(table))
-    if not (copy and group) or group.is_present or copy.size < copy.link.limit or not tensors.count(x):
+    if not (copy and group) or group.is_present or not tensors.count(x):
         return original(x)
     numbers, ids = np.unique(x.numpy(), return_inverse=True)
     if numbers[0] < 0 or numbers[-1] >= table.shape[0]:  # Paddle says what is wrong
@@ -60,9 +62,18 @@ def _with_gradient(rows: Tensor, copy: HostCopy, numbers: np.ndarray) -> Tensor:
         contexts.append(context)
         return rows
 
-    output = _Rows.apply(copy.tensor, begin)
+    # Paddle keeps a tied table's other gradient until this one has come: in a round, one for each micro-batch.
+    is_cut_off = copy.row_sink and waves.is_in_strand()
+    output = _Rows.apply(_anchor() if is_cut_off else copy.tensor, begin)
     py_layers.make_repeatable(output, contexts.pop())
     return output
+
+
+def _anchor() -> Tensor:
+    """A tensor that only makes a node need a gradient."""
+    anchor = tensors.host_scalar()
+    anchor.stop_gradient = False
+    return anchor
 
 
 def _gradient_of_table(copy: HostCopy, numbers: np.ndarray, gradient: Tensor) -> Tensor | None:

@@ -72,6 +72,22 @@ class Gradients(Protocol):
         """The step's backward passes are over: finishes what they have left waiting."""
         return
 
+    def let_leave(self) -> None:
+        """Waits until those that are on their way off the device have left it."""
+        return
+
+    def begin_round(self) -> None:
+        """Micro-batches are about to run side by side. Gradients that would leave the device add up there first."""
+        return
+
+    def send_round(self) -> None:
+        """What has added up so far may leave."""
+        return
+
+    def end_round(self) -> None:
+        """What has not been sent by now is dropped."""
+        return
+
     def collect(self) -> np.ndarray:
         """Makes `column` hold this step's gradients, and returns which parameters have one."""
 

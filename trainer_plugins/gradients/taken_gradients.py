@@ -12,6 +12,7 @@ from trainer_plugins.gradients.borrowed_gradients import BorrowedGradients
 from trainer_plugins.gradients.detaching import Detacher
 from trainer_plugins.gradients.gradients import Expected, Gradients
 from trainer_plugins.gradients.host_sums import HostSums
+from trainer_plugins.gradients.round_sums import RoundSums
 from trainer_plugins.gradients.scale import Scale
 from trainer_plugins.gradients.sums import Sums
 from trainer_plugins.hooks import gradient_hooks
@@ -36,6 +37,8 @@ class TakenGradients(Gradients):
         # Those that an earlier step, or none, has left on their parameters and in other hands.
         self._inherited = {index for index, param in enumerate(self.params) if expected.main and holders.is_held(param)}
         self._add: Callable[[Span, Tensor], None] = sums.add
+        self._round: RoundSums | None = None
+        self._sent_dtype = sums.column.dtype if sums.column.whole else expected.form  # of a round's sums
         self._detacher = Detacher(self.params, wrapped=wrapped)
         gradient_hooks.after_accumulation(self.params, self._on_gradient)
 
@@ -53,6 +56,19 @@ class TakenGradients(Gradients):
         for index, gradient in enumerate(self.expected.read()):
             if gradient is not None:
                 self._take(index, gradient)
+
+    def let_leave(self) -> None:
+        self.collect()
+
+    def begin_round(self) -> None:
+        self._round = RoundSums(self._send_sum)
+
+    def send_round(self) -> None:
+        if self._round:
+            self._round.send_all()
+
+    def end_round(self) -> None:
+        self._round = None
 
     def include(self, present: np.ndarray) -> None:
         self.held |= present
@@ -185,10 +201,17 @@ class TakenGradients(Gradients):
         fits = tensors.dtype_name(own.dtype) == self.expected.form
         values = own.contiguous() if fits else own.astype(self.expected.form).contiguous()
         self._detacher.detach(index, gradient)
-        self._add(self.layout.places[index], values)
         if index in self._inherited:
             self._inherited.remove(index)
             self._borrowed.kept.add(index, gradient, 0)
+        if self._round:
+            return self._round.add(index, values)
+        self._add(self.layout.places[index], values)
+        self._after_adding(index)
+
+    def _send_sum(self, index: int, values: Tensor) -> None:
+        fits = tensors.dtype_name(values.dtype) == self._sent_dtype
+        self._add(self.layout.places[index], values if fits else values.astype(self._sent_dtype))
         self._after_adding(index)
 
     def _after_adding(self, index: int) -> None:

@@ -8,7 +8,7 @@ process: such hooks cannot be removed.
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from paddle.base import core
@@ -31,6 +31,7 @@ class _Thread(threading.local):
     depth = 0  # of passes of either kind
     creates_graph = False
     at_end: tuple[Callable[[], None], ...] = ()
+    at_start: Callable[[], None] | None = None
 
 
 _thread = _Thread()
@@ -63,8 +64,22 @@ def at_end(hook: Callable[[], None]) -> None:
     _thread.at_end += (hook,)
 
 
+def at_start(hook: Callable[[], None] | None) -> None:
+    """Calls `hook` before each pass of this thread that is not inside another, until None ends that."""
+    _thread.at_start = hook
+
+
+def set_aside() -> Callable[[], None]:
+    """See Note [Waves]."""
+    own = vars(_thread).copy()
+    vars(_thread).clear()
+    return partial(vars(_thread).update, own)
+
+
 def _backward(original: Callable[..., Any], *args: Any) -> Any:
     outer = _thread.current
+    if _thread.at_start and not _thread.depth:
+        _thread.at_start()
     own = outer or Pass()
     try:
         _thread.current = own

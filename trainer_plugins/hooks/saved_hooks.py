@@ -11,7 +11,7 @@ import gc
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from types import MethodType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -104,6 +104,16 @@ def around(saver: Saver, action: Callable[[], T], *, is_first: bool = False) -> 
         place.fill(theirs, savers)
         raise
     return result
+
+
+def set_aside() -> Callable[[], object]:
+    """See Note [Waves]."""
+    place = _place()
+    if not (place.theirs or place.savers):
+        return lambda: None
+    put_back = partial(place.fill, place.theirs, place.savers)
+    place.fill(None, ())
+    return put_back
 
 
 def has_foreign() -> bool:

@@ -1,7 +1,7 @@
 """The stages of the step that talk to other ranks."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from trainer_plugins.parallel.early_averaging import EarlyAveraging
 from trainer_plugins.parallel.gathering import publish_on_hosts
 from trainer_plugins.parallel.schedule import Request, Schedule
 from trainer_plugins.updates.lane import Lane
+
+T = TypeVar("T")
 
 
 class Edited(Protocol):
@@ -62,6 +64,14 @@ class Exchange:
     def anywhere(self, masks: list[np.ndarray]) -> list[np.ndarray]:
         """What is true on any rank."""
         return masks
+
+    def of_all_ranks(self, value: T) -> list[T]:
+        """Serves the other ranks until all are here."""
+        return [value]
+
+    def foreign_collectives(self) -> int:
+        """How many collectives other code has started so far."""
+        return 0
 
     def reduce(self, present: Sequence[np.ndarray], *, whole: bool = False) -> None:
         """Averages those gradients that are not yet averaged: this rank's shares of them, or the `whole`."""
@@ -131,6 +141,12 @@ class RankExchange(Exchange):
     def anywhere(self, masks: list[np.ndarray]) -> list[np.ndarray]:
         everyone = self._schedule.values([mask.tobytes() for mask in masks])
         return [np.any([np.frombuffer(mask, bool) for mask in found], axis=0) for found in zip(*everyone, strict=True)]
+
+    def of_all_ranks(self, value: T) -> list[T]:
+        return self._schedule.values(value)
+
+    def foreign_collectives(self) -> int:
+        return self._schedule.foreign_collectives
 
     def reduce(self, present: Sequence[np.ndarray], *, whole: bool = False) -> None:
         for lane, active in zip(self._lanes, present, strict=True):

@@ -57,6 +57,7 @@ class Schedule:
         self._batch: list[Call] | None = None
         self._touched: str | None = None
         self._turn = threading.RLock()
+        self.foreign_collectives = 0  # how many other code has started
 
     def add(self, job: Callable[..., None]) -> Callable[..., Call]:
         """`job` is a method that takes a `Request` and then a call's arguments. Every rank adds the same, in order."""
@@ -146,6 +147,7 @@ class Schedule:
         gates.close(self.ranks.group, self.ranks.members, self._before_collective if on else None)
 
     def _before_collective(self) -> None:
+        self.foreign_collectives += 1
         if not self._channel.is_open:  # the run has failed, and the script has chosen to go on
             return
         try:

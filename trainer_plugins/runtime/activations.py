@@ -25,20 +25,24 @@ from trainer_plugins.memory.link import Link
 from trainer_plugins.runtime.recomputed_inputs import RecomputedInputs
 from trainer_plugins.runtime.stash import Stash, is_worth_sending
 
-_models: "weakref.WeakSet[Layer]" = weakref.WeakSet()
+_of_model: "weakref.WeakKeyDictionary[Layer, Activations]" = weakref.WeakKeyDictionary()
 
 
 def offload_activations(model: Layer, link: Link, patches: Patches) -> "Activations | None":
     """Until `patches` are undone. It does nothing on the CPU, nor a second time."""
-    if not link.remote or model in _models:
+    if not link.remote or model in _of_model:
         return None
     versions.require_paddle_3("--offload_activations")
     names.require(names.Feature.ACTIVATIONS)
     if layers.is_compiled(model):
         raise ValueError("--offload_activations cannot see into a program of to_static. Remove one of the two.")
-    _models.add(model)
-    patches.also(lambda: _models.discard(model))
-    return Activations(model, link, patches)
+    _of_model[model] = Activations(model, link, patches)
+    patches.also(lambda: _of_model.pop(model))
+    return _of_model[model]
+
+
+def activations_of(model: Layer) -> "Activations | None":
+    return _of_model.get(model)
 
 
 class Activations:
@@ -57,6 +61,12 @@ class Activations:
         """Since the last call."""
         sent, self._sent_bytes = self._sent_bytes + self.stash.sent_bytes, -self.stash.sent_bytes
         return sent
+
+    def set_aside(self) -> Callable[[], None]:
+        """See Note [Waves]."""
+        own = {"stash": self.stash, "_running": self._running}
+        self.stash, self._running = Stash(self._link, self._arena), None
+        return partial(vars(self).update, own)
 
     def _forward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (running := self._running) and running.thread == threading.get_ident():

@@ -21,10 +21,11 @@ from trainer_plugins.groups.registry import Groups
 from trainer_plugins.hooks import backward, hook_errors, saved_hooks, turns
 from trainer_plugins.hooks.interception import Effect
 from trainer_plugins.planning.depths import ahead
-from trainer_plugins.runtime.backward_holds import UNTIL_THE_STEP, BackwardHolds, savers
+from trainer_plugins.runtime.backward_holds import UNTIL_THE_STEP, BackwardHolds
 from trainer_plugins.runtime.fetcher import Fetcher
 from trainer_plugins.runtime.layer_plans import LayerPlan
 from trainer_plugins.runtime.saved_views import SavedViews
+from trainer_plugins.runtime.waves import Stop, conductor
 
 _is_frozen = attrgetter("stop_gradient")
 
@@ -69,12 +70,26 @@ class Calls:
         """The innermost running layer needs them."""
         call = self.running[-1]
         if new := [group for group in self._groups.with_companions(needed) if group not in call.used]:
-            is_counted = modes.has_gradients()
+            is_counted, is_backward = modes.has_gradients(), backward.is_running()
+            if own := conductor.get():
+                own.arrive(Stop(new, self._fetcher, call.plan.place, is_backward))
+                new = self._groups.with_companions(new)  # another micro-batch may have split a tensor off
             for group in new:
                 group.holders.add(call)
                 is_early = is_counted and (group in self._tied or any(map(_is_frozen, group.tensors)))
-                call.used[group] = savers(group) if is_early else None
-            self._fetcher.for_pass(new, backward=backward.is_running())
+                call.used[group] = self.backward.own_savers(group) if is_early else None
+            self._fetcher.for_pass(new, backward=is_backward)
+
+    def set_aside(self) -> Callable[[], None]:
+        """See Note [Waves]."""
+        running, self.running = self.running, []
+        put_back_holds = self.backward.set_aside([group for call in running for group in call.used])
+
+        def put_back() -> None:
+            self.running = running
+            put_back_holds()
+
+        return put_back
 
     def end_step(self) -> None:
         """No graph that exists will run with the weights as they are."""
@@ -135,10 +150,11 @@ class Calls:
             self.backward.hold_recomputed(call.used)
         for group in () if results else call.used:  # they are in an object that we cannot look into
             group.holders.add(UNTIL_THE_STEP)
+        savers = self.backward.own_savers
         nodes = {group: None if before is None else savers(group) - before for group, before in call.used.items()}
         # An auxiliary loss that the layer keeps leads back to its weights as an output does.
         further = [*layers.kept_by(call.plan.inner), *layers.attributes_of(outputs)]
-        self.backward.watch(nodes, layers.tensors_in(inputs), [*results, *further])
+        self.backward.watch(call.plan.place, nodes, layers.tensors_in(inputs), [*results, *further])
 
     def _use_outside(self, needed: list[Group]) -> None:
         if self.running:

@@ -45,6 +45,10 @@ class Fetcher:
         self._loading: dict[Group, None] = {}
         self._forecast = Forecast[Group]()
 
+    def on_device(self) -> set[Group]:
+        """The groups that have memory there."""
+        return {group for group in (*self.present, *self._loading) if group.state is not State.EVICTED}
+
     def forget(self) -> None:
         """The groups have changed."""
         self._cancel()
@@ -64,6 +68,12 @@ class Fetcher:
             with devices.stage("fetch weights"):
                 self._cancel(keep={*missing, *coming})
                 self._bring(missing, coming, _IN_A_PASS)
+
+    def expect(self, needed: list[Group]) -> None:
+        """A micro-batch waits for them. Where no forecast has said so, they start now, while the others still run."""
+        absent = [group for group in needed if group.state is State.EVICTED]
+        if absent and sum([group.source.size for group in self._loading]) < self.ahead:
+            self._bring([], absent, _IN_A_PASS)
 
     def for_user(self, needed: Group, name: str) -> None:
         if not needed.is_present:

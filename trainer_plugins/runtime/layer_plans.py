@@ -18,11 +18,13 @@ from trainer_plugins.groups.registry import Groups
 from trainer_plugins.planning import groups as grouping
 from trainer_plugins.runtime import stock_layers
 from trainer_plugins.runtime.outline import Outline
+from trainer_plugins.runtime.waves import Place
 
 
 @dataclass(frozen=True, eq=False)
 class LayerPlan:
     layer: Layer
+    place: Place
     groups: list[Group]
     inner: list[Layer]  # it and the layers below it that have no hooks
     is_stock: bool  # whether all of those are Paddle's or a trainer's code
@@ -59,7 +61,8 @@ def plan_layers(
         used = [tensor for one in inner for tensor in outline.used_by[one] if tensor is not looked_up.get(one)]
         is_stock = all(map(stock_layers.is_stock, inner))
         exposed = [] if is_stock else [id(tensor) for tensor in layers.loose(layer) if id(tensor) in groups.by_tensor]
-        plans[layer] = LayerPlan(layer, groups.of([*owned.get(layer, ()), *used]), inner, is_stock, exposed)
+        needed = groups.of([*owned.get(layer, ()), *used])
+        plans[layer] = LayerPlan(layer, outline.place(layer), needed, inner, is_stock, exposed)
     return plans
 
 

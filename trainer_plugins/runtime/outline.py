@@ -8,6 +8,7 @@ from paddle.nn import Layer
 from trainer_plugins.compat.paddle import layers
 from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.planning.groups import Scopes
+from trainer_plugins.runtime.waves import Place
 
 
 class Outline:
@@ -32,12 +33,16 @@ class Outline:
             self._users.update({identity: found for identity, found in users.items() if identity not in self._users})
         self._parents: Counter[Layer] = Counter()
         self._in_block: dict[Layer, Scopes] = {}  # of the layers that lie in a repeated block
+        self._outermost: dict[Layer, Layer] = {}  # repeated block, of the same layers
         for layer in self.layers:
             self._descend(layer)
 
     def first_user(self, tensor: Tensor) -> int | None:
         """Its number among `layers`."""
         return self._numbers[users[0]] if (users := self._users.get(id(tensor))) else None
+
+    def place(self, layer: Layer) -> Place:
+        return Place(self._numbers[self._outermost.get(layer, layer)], self._numbers[layer])
 
     def users(self, tensor: Tensor) -> list[Layer]:
         return self._users.get(id(tensor), [])
@@ -63,6 +68,8 @@ class Outline:
                 self._in_block.setdefault(child, self._own_scope(child))
             elif parent in self._in_block:
                 self._in_block.setdefault(child, self._in_block[parent] + self._own_scope(child))
+            if child in self._in_block:
+                self._outermost.setdefault(child, self._outermost.get(parent, child))
 
     def _own_scope(self, layer: Layer) -> Scopes:
         return (self._numbers[layer],) if layers.has_forward(layer) else ()

@@ -93,6 +93,14 @@ class Residency:
         """For a layer that is still being built: reading one of its tensors fetches it."""
         self._hooks.watch(layer)
 
+    def set_aside(self) -> Callable[[], None]:
+        """See Note [Waves]."""
+        return self._calls.set_aside()
+
+    def end_micro_batch(self) -> None:
+        """Its backward pass holds nothing any more."""
+        self._calls.backward.clear()
+
     def settle(self) -> None:
         """The passes are over. Groups that other code still refers to stay, and `refresh` brings them up to date."""
         self._calls.end_step()

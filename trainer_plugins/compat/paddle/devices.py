@@ -89,6 +89,12 @@ def live_bytes() -> int:
     return _statistic(paddle.base.core.device_memory_stat_current_value)
 
 
+def host_tensor_bytes() -> tuple[int, int]:
+    """What Paddle's own tensors take of the host now, and the most that they have."""
+    core = paddle.base.core
+    return core.host_memory_stat_current_value("Allocated", 0), core.host_memory_stat_peak_value("Allocated", 0)
+
+
 def peak_bytes() -> int:
     return max(_earlier_peak, recent_peak_bytes())
 

@@ -16,9 +16,13 @@ from paddle.nn import Layer
 from trainer_plugins.compat.paddle import buffers
 from trainer_plugins.compat.paddle.tensors import Tensor, dtype_name
 from trainer_plugins.foundation import dtypes
+from trainer_plugins.foundation.patches import unpatched
 
 _PARTS = ("_parameters", "_sub_layers", "_forward_pre_hooks", "_forward_post_hooks")
 _TABLES = frozenset((*_PARTS, "_buffers"))
+_OBSERVERS = ("paddle.quantization", "paddle.nn.quant.quant_layers")
+BOOKKEEPING = frozenset(("_built", "_parameters", "_buffers"))  # attributes that change, and mean nothing to a pass
+SWITCHES = ("training", "disable_lora")
 _MAY_HAVE_TENSORS = (Tensor, dict, list, tuple)
 
 
@@ -41,6 +45,29 @@ def eager_layers(model: Layer) -> list[Layer]:
 def has_forward(layer: Layer) -> bool:
     """A container, such as a `LayerList`, has none."""
     return type(layer).forward is not Layer.forward
+
+
+def keeps_statistics(layer: Layer) -> bool:
+    """Whether its operator writes to its own tensors, which leaves no trace on them."""
+    if isinstance(layer, paddle.nn.layer.norm._BatchNormBase | paddle.nn.BatchNorm):
+        return layer.training and not layer._use_global_stats
+    return isinstance(layer, paddle.nn.SpectralNorm) or type(layer).__module__.startswith(_OBSERVERS)
+
+
+def hooks_of(layer: Layer) -> list[object]:
+    return [*layer._forward_pre_hooks.values(), *layer._forward_post_hooks.values()]
+
+
+def attribute_tables(layer: Layer) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Where `layer.name = value` goes, unless that is a layer or a parameter."""
+    return vars(layer), layer._buffers
+
+
+def own_attributes(layer: Layer) -> dict[str, Any]:
+    """All that `layer.name` can find, sublayers aside, without our patches. No keeper hears of it."""
+    own = _attributes_of_every_layer()
+    plain = unpatched({name: value for name, value in vars(layer).items() if name not in own and name != "_buffers"})
+    return {**plain, **dict(dict.items(layer._parameters)), **dict(dict.items(layer._buffers))}
 
 
 def is_parameter(tensor: Tensor) -> bool:
