@@ -97,7 +97,8 @@ class Fetcher:
         self._cancel()
 
     def _cancel(self, keep: Collection[Group] = ()) -> None:
-        for group in [group for group in self._loading if group not in keep]:
+        """One that has a holder is waited for by another micro-batch."""
+        for group in [group for group in self._loading if not (group in keep or group.holders)]:
             group.cancel()
             del self._loading[group]
 

@@ -213,7 +213,8 @@ def _is_library(module: str | None, *packages: str) -> bool:
 
 def _hides_state(base: type) -> bool:
     """As an iterator, a file or a queue does."""
-    return _is_library(base.__module__) and base not in _PLAIN_BASES and base.__module__ != "collections.abc"
+    is_known = base in _PLAIN_BASES or base.__module__.startswith(("collections.abc", "trainer_plugins"))
+    return _is_library(base.__module__) and not is_known
 
 
 def _is_full(cell: CellType) -> bool:
