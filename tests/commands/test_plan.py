@@ -243,6 +243,32 @@ def test_advice_for_a_24_gb_card(tmp_path):
     assert plan(tmp_path, QWEN3_32B, *card, "--lora-rank", "16", "--host-memory", "32GB")["fastest"] is None
 
 
+def test_rounds_follow_the_room_on_the_card_and_the_host(tmp_path):
+    def row(device, *argv):
+        job = ("--sequence-length", "1024", "--accumulation", "16", "--reserve", "1B", "--device-memory", device)
+        rows = plan(tmp_path, QWEN_7B, *job, *argv)["modes"]
+        return next(row for row in rows if row["name"] == "parameters + activations + recompute")
+
+    roomy = row("24GB")
+    cramped = row(f"{roomy['device_bytes']}B")
+    small_host = row("24GB", "--host-memory", f"{roomy['host_peak_bytes'] - 1}B")
+    assert (roomy["rounds"], cramped["rounds"], small_host["rounds"]) == (1, 2, 2)
+    for other in (cramped, small_host):
+        assert other["fits"]
+        assert other["step_seconds"] > roomy["step_seconds"]
+        assert other["device_bytes"] < roomy["device_bytes"]
+        assert roomy["host_bytes"] - other["host_bytes"] == 8 * 28 * 1024 * 3584 * 2  # the inputs of the layers
+
+
+def test_the_advice_leaves_room_for_rounds(tmp_path):
+    job = ("--device-memory", "24GB", "--sequence-length", "1024", "--accumulation", "16", "--lora-rank", "16")
+    report = plan(tmp_path, QWEN3_32B, *job)
+    in_part = [row for row in report["modes"] if row["kind"] == "parameters, in part" and row["fits"]]
+    fullest = min(in_part, key=lambda row: float(row["flags"][row["flags"].index("--offload_ratio") + 1]))
+    assert report["fastest"] in in_part
+    assert report["fastest"]["rounds"] < fullest["rounds"]
+
+
 def test_a_reference_model_adds_its_weights(tmp_path):
     alone, both = (plan(tmp_path, PLAIN, *more) for more in ((), ("--reference-model",)))
     added = 2 * alone["parameters"] + alone["buffer_bytes"]

@@ -1,5 +1,6 @@
 """The memory and the time that one mode takes for a job."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 from trainer_plugins.commands.modes import Mode
 from trainer_plugins.commands.shapes import Shape
 from trainer_plugins.foundation import dtypes
-from trainer_plugins.planning import footprint
+from trainer_plugins.planning import footprint, rounds
 from trainer_plugins.planning.activation_sizes import Activations, activations
 from trainer_plugins.planning.depths import ahead
 from trainer_plugins.planning.durations import Speeds, Work, step_seconds
@@ -27,6 +28,7 @@ class Estimate(NamedTuple):
     host_peak: int  # while loading, saving and resuming too
     disk: int
     seconds: float
+    rounds: int
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -37,6 +39,8 @@ class Job:
     accumulation: int
     bucket_mb: float
     room: int | None = None  # the device's memory
+    reserve: int = 0  # the part of it to leave free
+    host_room: int | None = None  # this rank's share of the host's memory
     directory: str
     state_bits: int
     lora_rank: int | None
@@ -55,7 +59,7 @@ class Job:
 
     def activations(self, mode: Mode) -> Activations:
         if not (self.sequence_length and self.shape.architecture):
-            return Activations(0, 0, 0)
+            return Activations(0, 0, 0, 0)
         sizes = self.batch_size, self.sequence_length, dtypes.itemsize(self.dtype)
         options = {"flash": self.flash, "recompute": mode.recompute, "offloaded": mode.activations}
         options["frozen"] = bool(self.lora_rank)
@@ -77,23 +81,38 @@ class Job:
         else:
             on_device, on_host = beside, 0
         host += on_host + saved.host
+        device = max(device, lasting + self._in_passes(mode, saved, planned)) + on_device
+        saving = self._saving_bytes(mode, planned)
+        in_rounds = self._rounds(mode, planned, device, host + saving)
+        host += in_rounds.host
         loading = min(weight_bytes, _WEIGHT_FILE_BYTES) + weight_bytes * models * mode.parameters
         flops = self.shape.token_flops * self.batch_size * (self.sequence_length or ASSUMED_LENGTH)
         work = Work(
             forward_flops=flops,
             micro_batches=self.accumulation,
+            rounds=in_rounds.count,
             recompute=mode.recompute,
-            activation_bytes=saved.host,
+            activation_bytes=saved.saved * in_rounds.sends_activations,
             reference_flops=flops * self.has_reference,
             reference_bytes=weight_bytes * (self.has_reference and mode.parameters),
         )
         return Estimate(
-            device=max(device, lasting + self._in_passes(mode, saved, planned)) + on_device,
+            device=device + in_rounds.device,
             host=host,
-            host_peak=max(loading, host + self._saving_bytes(mode, planned)),
+            host_peak=max(loading, host + saving),
             disk=disk,
             seconds=step_seconds(planned, work, self.speeds),
+            rounds=in_rounds.count,
         )
+
+    def _rounds(self, mode: Mode, planned: Plan, device: int, host: int) -> rounds.Rounds:
+        """`device` and `host` are the bytes with one micro-batch a round."""
+        hidden = self.shape.architecture.hidden if self.shape.architecture else 0
+        hidden_state = self.batch_size * (self.sequence_length or 0) * hidden * dtypes.itemsize(self.dtype)
+        carried = rounds.Carried(self.activations(mode).saved, rounds.HIDDEN_STATES * hidden_state, mode.activations)
+        device_room = math.inf if self.room is None else self.room - self.reserve - device
+        host_room = math.inf if self.host_room is None else self.host_room - host
+        return rounds.fewest(planned, self.accumulation, carried, device_room, host_room)
 
     def _in_passes(self, mode: Mode, saved: Activations, planned: Plan) -> int:
         """The activations at their peak, with the weights and gradients that pass through the device just then."""

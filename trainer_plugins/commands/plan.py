@@ -5,12 +5,14 @@ import json
 import math
 import re
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from trainer_plugins.commands import CommandError, counting, modes, plan_text
 from trainer_plugins.commands.estimates import ASSUMED_LENGTH, Job
 from trainer_plugins.commands.modes import Mode
 from trainer_plugins.foundation.sizes import parse_size
+from trainer_plugins.planning import rounds
 from trainer_plugins.planning.compact import BITS, EXACT
 from trainer_plugins.planning.durations import Speeds
 from trainer_plugins.planning.fitting import smallest_ratio
@@ -81,12 +83,13 @@ def run(options: argparse.Namespace) -> int:
     shape, counts_activations = job.shape, bool(job.sequence_length and job.shape.architecture)
     kinds = modes.simplest_first(options.ranks)
     tried = [mode for kind in kinds for mode in (kind.variants() if counts_activations else [kind])]
-    tried += [part for mode in tried if (part := _partly_streamed(job, mode, options))]
+    tried += [part for mode in tried for part in _partly_streamed(job, mode, options)]
     rows = sorted((_row(job, mode, options) for mode in tried), key=lambda row: row["step_seconds"])
     settings = "model dtype ranks machines device_memory host_memory reserve sequence_length batch_size lora_rank"
     no_length = f"activations and logits (give --sequence-length); the times are for {ASSUMED_LENGTH} tokens a row"
     report = {
         **{name: getattr(options, name) for name in settings.split()},
+        "accumulation": job.accumulation,
         "model_type": shape.family,
         "parameters": shape.parameters,
         "buffer_bytes": shape.buffer_bytes,
@@ -107,6 +110,8 @@ def _job(options: argparse.Namespace) -> Job:
         accumulation=options.accumulation,
         bucket_mb=options.bucket_mb,
         room=options.device_memory,
+        reserve=options.reserve,
+        host_room=options.host_memory and options.host_memory // (options.ranks // options.machines),
         directory=options.offload_dir or "offload",
         state_bits=options.state_bits,
         lora_rank=options.lora_rank,
@@ -118,16 +123,20 @@ def _job(options: argparse.Namespace) -> Job:
     )
 
 
-def _partly_streamed(job: Job, mode: Mode, options: argparse.Namespace) -> Mode | None:
-    """The same with as many layers on the device as there is room for."""
+def _partly_streamed(job: Job, mode: Mode, options: argparse.Namespace) -> list[Mode]:
+    """The same with as many layers on the device as there is room for, beside each number of rounds."""
     if not mode.parameters or mode.disk or mode.level in (1, 2):
-        return None
+        return []
     room = options.device_memory - options.reserve
     unstreamed = replace(mode, ratio=0, parameters=False, gradients=False)  # its buffers are on the device too
-    ratio = smallest_ratio(
-        lambda ratio: job.estimate(replace(mode, ratio=ratio) if ratio else unstreamed).device <= room
-    )
-    return replace(mode, ratio=ratio) if ratio and ratio < 1 else None
+
+    def fits(count: int, ratio: float) -> bool:
+        estimate = job.estimate(replace(mode, ratio=ratio) if ratio else unstreamed)
+        fetches = ratio > 0 or mode.level == 3
+        return estimate.device <= room and (estimate.rounds <= count or not fetches)
+
+    ratios = dict.fromkeys(smallest_ratio(partial(fits, count)) for count in rounds.worth_trying(job.accumulation))
+    return [replace(mode, ratio=ratio) for ratio in ratios if ratio and ratio < 1]
 
 
 def _activations(job: Job) -> dict[str, int | str]:
@@ -158,6 +167,7 @@ def _row(job: Job, mode: Mode, options: argparse.Namespace) -> dict[str, Any]:
         "host_peak_bytes": estimate.host_peak * neighbours,
         "disk_bytes": estimate.disk * neighbours,
         "step_seconds": float(f"{estimate.seconds:.6g}"),
+        "rounds": estimate.rounds,
         "fits": not any(exceeded.values()),
         "exceeds": [name for name, over in exceeded.items() if over],
         "flags": flags,

@@ -50,6 +50,8 @@ def _advice(report: Report) -> str:
         spare = size_text(report["device_memory"] - best["device_bytes"])
         flags = shlex.join(best["flags"]) or "(no flags)"
         advice = f"The fastest that fits is {best['name']}, which leaves {spare} on the device:\n  {flags}"
+        if best["rounds"] < report["accumulation"]:
+            advice += f"\nIts {report['accumulation']} micro-batches run layer by layer, in {best['rounds']} round(s)."
         warning = "\nThe activations have to fit in that too. Count them with --sequence-length, or use --offload_auto."
         return advice + warning * (not report["activations"])
     if hosts := [row["host_peak_bytes"] for row in report["modes"] if row["exceeds"] == ["host"]]:

@@ -19,6 +19,7 @@ class Activations(NamedTuple):
     in_loss: int  # on the device, while the loss is computed
     in_layer: int  # and while the last layer runs
     host: int
+    saved: int  # for the backward pass, on either side
 
     @property
     def device(self) -> int:
@@ -56,4 +57,4 @@ def activations(
     if offloaded and not recompute:
         in_layer = max(in_attention, 2 * inner + layer // 2)
     tokens, staying = rows * length, kept * (not offloaded)
-    return Activations(tokens * (staying + in_loss), tokens * (staying + in_layer), tokens * kept * offloaded)
+    return Activations(*(tokens * size for size in (staying + in_loss, staying + in_layer, kept * offloaded, kept)))

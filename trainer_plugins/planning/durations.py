@@ -1,10 +1,14 @@
 """How long a step takes, if its time is that of matrix products, copies, collectives and host kernels."""
 
+from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from trainer_plugins.foundation import dtypes
-from trainer_plugins.planning.footprint import gradient_size
+from trainer_plugins.planning.compact import EXACT
+from trainer_plugins.planning.footprint import SUM_BYTES, gradient_size
 from trainer_plugins.planning.planner import LanePlan, Plan, Tier
+from trainer_plugins.planning.specs import MASTER
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,49 +26,102 @@ class Speeds:
 class Work:
     forward_flops: float  # of a micro-batch
     micro_batches: int = 1
+    rounds: int | None = None  # in which they run: see `rounds.py`. None is one micro-batch a round
     recompute: bool = False
     activation_bytes: float = 0  # that a micro-batch sends to the host and fetches again
     reference_flops: float = 0  # of a frozen second model
     reference_bytes: int = 0  # of its weights, if they stream
 
 
+class _Round(NamedTuple):
+    """The seconds of its passes."""
+
+    forward: float
+    backward: float
+    host: float  # the part of the backward pass in which host kernels run
+
+
 def step_seconds(plan: Plan, work: Work, speeds: Speeds) -> float:
     """Within a pass all resources work side by side, so the slowest sets its time."""
+    count = work.rounds or work.micro_batches
+    size, larger = divmod(work.micro_batches, count)
+    sizes = [size + 1] * larger + [size] * (count - larger)
+    kinds = Counter((size, number == 0, number == count - 1) for number, size in enumerate(sizes))
+    rounds = [
+        (times, _round(plan, work, speeds, size, is_first=is_first, is_last=is_last))
+        for (size, is_first, is_last), times in kinds.items()
+    ]
+    passes = sum(times * (one.forward + one.backward) for times, one in rounds)
+
+    lanes = plan.lanes
+    averaged = sum(_averaged_bytes(lane) for lane in lanes if lane.traits.host_sum)
+    published = sum(_weight_bytes(lane) for lane in lanes if lane.traits.level in (1, 2))
+    background = [lane for lane in lanes if lane.traits.streamed and not plan.placement.level]
+    in_step = sum(_update_seconds(lane, speeds) for lane in lanes if lane not in background)
+    _, first = rounds[0]
+    return passes + _sent(plan, averaged + published, speeds) + in_step + _delay(background, first, speeds)
+
+
+def _round(plan: Plan, work: Work, speeds: Speeds, size: int, *, is_first: bool, is_last: bool) -> _Round:
+    """Of `size` micro-batches. Products and activations count for each, and weights and gradients once."""
     lanes, everything = plan.lanes, (*plan.lanes, *plan.frozen)
-    products = work.forward_flops / speeds.flops
+    products = size * work.forward_flops / speeds.flops
     trained = sum(_elements(lane) for lane in lanes) / max(1, sum(spec.size for spec in plan.specs))
-    weights = {lane: _elements(lane) * dtypes.itemsize(lane.traits.dtype) for lane in everything}
-    gradients = {lane: _elements(lane) * gradient_size(lane) for lane in lanes}
-
-    fetched = sum(weights[lane] / _shares(lane, 3) for lane in everything if lane.traits.streamed) / speeds.link
-    gathered = _sent(plan, sum(weights[lane] for lane in everything if lane.traits.level == 3), speeds)
-    activations = work.activation_bytes / speeds.link
+    fetched = sum(_weight_bytes(lane) / _shares(lane, 3) for lane in everything if lane.traits.streamed) / speeds.link
+    gathered = _sent(plan, sum(_weight_bytes(lane) for lane in everything if lane.traits.level == 3), speeds)
+    activations = size * work.activation_bytes / speeds.link
     forward = max(products, fetched, gathered, activations)
-    reference = max(work.reference_flops / speeds.flops, work.reference_bytes / speeds.link)
+    reference = max(size * work.reference_flops / speeds.flops, work.reference_bytes / speeds.link)
 
-    leaving = [lane for lane in lanes if lane.traits.host_sum]
+    leaving = {lane: _elements(lane) / _shares(lane, 2) for lane in lanes if lane.traits.host_sum}
+    down = sum(count * _leaving_size(lane, size) for lane, count in leaving.items())
+    added = sum(count * _adding_size(lane, work, size, is_first=is_first) for lane, count in leaving.items())
+    reduced = sum(_elements(lane) * gradient_size(lane) for lane in lanes if lane.traits.level >= 2)
+    reduced += is_last * sum(_averaged_bytes(lane) for lane in lanes if not lane.traits.host_sum)
     backward = max(
         products * (1 + trained + work.recompute),
         fetched + activations,
-        sum(gradients[lane] / _shares(lane, 2) for lane in leaving) / speeds.link,
-        sum(_adding_bytes(lane, work) for lane in leaving) / speeds.host,
+        down / speeds.link,
+        added / speeds.host,
+        gathered + _sent(plan, reduced, speeds),
     )
-    scattered = _sent(plan, sum(gradients[lane] for lane in lanes if lane.traits.level >= 2), speeds)
-    late = {lane: gradients[lane] * (2 - lane.traits.level) for lane in lanes if lane.traits.level < 2}
-    beside_last = _sent(plan, sum(size for lane, size in late.items() if not lane.traits.host_sum), speeds)
-    after_last = _sent(plan, sum(size for lane, size in late.items() if lane.traits.host_sum), speeds)
-    backwards = (work.micro_batches - 1) * max(backward, gathered + scattered)
-    backwards += max(backward, gathered + scattered + beside_last) + after_last
+    return _Round(forward + reference, backward, added / speeds.host)
 
-    updates = {lane: _update_seconds(lane, speeds) for lane in lanes}
-    beside_forward = sum(updates[lane] for lane in lanes if lane.traits.streamed and not plan.placement.level)
-    published = _sent(plan, sum(weights[lane] for lane in lanes if lane.traits.level in (1, 2)), speeds)
-    step = sum(updates.values()) - min(beside_forward, forward + reference) + published
-    return work.micro_batches * (forward + reference) + backwards + step
+
+def _delay(lanes: list[LanePlan], first: _Round, speeds: Speeds) -> float:
+    """By how much the update of streamed weights holds up the first round of the next step, under which it runs.
+
+    Whole, it has only the forward pass. Split, it computes just the new weights there, and writes the state back under
+    the backward pass. For bf16 weights with fp32 sums that is 18 and 28 bytes an element, in place of 30.
+    """
+    whole = {lane: _update_seconds(lane, speeds) for lane in lanes}
+    split = [lane for lane in lanes if _can_split(lane)]
+    read = sum(_update_gradient_bytes(lane) + lane.state_bytes for lane in split)
+    early = (read + sum(map(_weight_bytes, split))) / speeds.host
+    early += sum(seconds for lane, seconds in whole.items() if lane not in split)
+    late = (read + sum(lane.state_bytes for lane in split)) / speeds.host
+    when_whole = max(0, sum(whole.values()) - first.forward)
+    return min(when_whole, max(0, early - first.forward) + max(0, late + first.host - first.backward))
+
+
+def _can_split(lane: LanePlan) -> bool:
+    """Whether it is exact Adam, with master weights, in RAM."""
+    traits, slots = lane.traits, {slot.name for slot in lane.traits.slots}
+    is_exact_in_ram = traits.state_bits == EXACT and traits.state_tier is Tier.HOST
+    return lane.host_update and is_exact_in_ram and {MASTER, "moment1", "moment2"} <= slots
 
 
 def _elements(lane: LanePlan) -> int:
     return sum(spec.size for spec in lane.specs)
+
+
+def _weight_bytes(lane: LanePlan) -> int:
+    return _elements(lane) * dtypes.itemsize(lane.traits.dtype)
+
+
+def _averaged_bytes(lane: LanePlan) -> int:
+    """The gradients that are exchanged once a step. Level 0 counts them twice, for its all-reduce."""
+    return _elements(lane) * gradient_size(lane) * max(0, 2 - lane.traits.level)
 
 
 def _shares(lane: LanePlan, from_level: int) -> int:
@@ -77,18 +134,31 @@ def _sent(plan: Plan, size: float, speeds: Speeds) -> float:
     return size * (ranks - 1) / ranks / speeds.collectives
 
 
-def _adding_bytes(lane: LanePlan, work: Work) -> float:
-    """A single micro-batch lands where it stays, and is only read for its norm."""
-    sums = 2 * dtypes.itemsize(str(lane.traits.host_sum)) * (work.micro_batches > 1)
-    return _elements(lane) / _shares(lane, 2) * (gradient_size(lane) + sums)
+def _is_summed_first(lane: LanePlan, size: int) -> bool:
+    """Whether a round of that size sends down its fp32 sum. From level 2 on, it reduces in the gradient's own type."""
+    return size > 1 and lane.traits.level < 2
+
+
+def _leaving_size(lane: LanePlan, size: int) -> int:
+    return max(SUM_BYTES * _is_summed_first(lane, size), gradient_size(lane))
+
+
+def _adding_size(lane: LanePlan, work: Work, size: int, *, is_first: bool) -> int:
+    """What the host moves for an element. A gradient that lands where it stays is only read, for its norm."""
+    lands = work.micro_batches == 1 or (is_first and _is_summed_first(lane, size))
+    return _leaving_size(lane, size) + (0 if lands else 2 * dtypes.itemsize(str(lane.traits.host_sum)))
+
+
+def _update_gradient_bytes(lane: LanePlan) -> float:
+    host_sum = lane.traits.host_sum
+    return _elements(lane) / lane.layout.ranks * (dtypes.itemsize(host_sum) if host_sum else gradient_size(lane))
 
 
 def _update_seconds(lane: LanePlan, speeds: Speeds) -> float:
-    traits, own = lane.traits, _elements(lane) / lane.layout.ranks
+    traits = lane.traits
     if not traits.offloaded:
         return 0
-    weights = own * dtypes.itemsize(traits.dtype)
-    gradients = own * (dtypes.itemsize(traits.host_sum) if traits.host_sum else gradient_size(lane))
+    weights, gradients = _weight_bytes(lane) / lane.layout.ranks, _update_gradient_bytes(lane)
     on_disk = 2 * (lane.state_bytes + weights * traits.streamed) * (traits.state_tier is Tier.DISK) / speeds.disk
     if not lane.host_update:
         return max((lane.state_bytes + gradients * bool(traits.host_sum)) / speeds.link, on_disk)

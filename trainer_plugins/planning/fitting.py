@@ -1,15 +1,17 @@
 """Chooses the fastest placement that fits, from what one step has shown."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from trainer_plugins.planning import footprint
+from trainer_plugins.planning import footprint, rounds
 from trainer_plugins.planning.depths import ahead
 from trainer_plugins.planning.durations import Speeds, Work, step_seconds
 from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB, Offload, Placement
 from trainer_plugins.planning.planner import Plan, plan
+from trainer_plugins.planning.rounds import Carried, Rounds
 from trainer_plugins.planning.specs import ParamSpec
 
 _RATIOS = [part / 200 for part in range(201)]
@@ -41,6 +43,7 @@ class Measurement:
     returning: int  # buffers and frozen second models, which come back if no weights stream
     working: int  # the peak, beyond all that lasts
     saved: int  # the activations that went to the host
+    hidden_state: int  # one tensor of those that pass from layer to layer
     work: Work
     speeds: Speeds
 
@@ -108,37 +111,63 @@ class Fitting:
         candidates = current, without_state(current, safest)
         return next((one for one in candidates if self.need(one, growth, is_training=False) <= self.budget), safest)
 
-    def fastest(self, choices: Choices, host_room: int) -> Offload | None:
-        """The disk is used only if nothing fits without it."""
+    def fastest(self, choices: Choices, host_room: int, *, interleaves: bool) -> Offload | None:
+        """The disk is used only if nothing fits without it. `interleaves` lets micro-batches share a round."""
+        micro_batches = self.measured.work.micro_batches
+        counts = rounds.worth_trying(micro_batches) if interleaves else [micro_batches]
         for directory in dict.fromkeys([None, choices.most.directory]):
-            found = [
-                offload
-                for offload in self._that_fit(choices, directory)
-                if footprint.peak(self.plan(offload)).host <= host_room
-            ]
-            found = [offload for offload in found if not any(_moves_less(other, offload) for other in found)]
-            if found:
-                least = min(map(self._seconds, found))
-                return next(offload for offload in found if self._seconds(offload) <= _AS_FAST * least)
+            found: dict[Offload, Rounds] = {}
+            for offload in dict.fromkeys(self._that_fit(choices, directory, counts)):
+                if (left := host_room - footprint.peak(self.plan(offload)).host) >= 0:
+                    one_by_one = Rounds(micro_batches, offload.activations)
+                    found[offload] = self._rounds(offload, host_room=left) if interleaves else one_by_one
+            seconds = {
+                offload: self._seconds(offload, own)
+                for offload, own in found.items()
+                if not any(_moves_less(other, offload) and found[other].count <= own.count for other in found)
+            }
+            if seconds:
+                return next(offload for offload in seconds if seconds[offload] <= _AS_FAST * min(seconds.values()))
         return None
 
-    def _that_fit(self, choices: Choices, directory: str | None) -> Iterator[Offload]:
-        """For each kind of placement, the one that keeps the most on the device. The simplest come first."""
+    def _that_fit(self, choices: Choices, directory: str | None, counts: list[int]) -> Iterator[Offload]:
+        """For each kind of placement and number of rounds, the one that keeps the most on the device.
+
+        The simplest come first.
+        """
         most, least = choices.most, replace(choices.least, directory=directory)
         kinds = [least, replace(least, gradients=most.gradients), replace(most, directory=directory)]
         for activations in dict.fromkeys([least.activations, most.activations]):
             for kind in dict.fromkeys(replace(kind, activations=activations) for kind in kinds):
-                ratio = self._ratio(kind) if choices.fixed_ratio is None else choices.fixed_ratio
-                if ratio is not None and self.need(offload := replace(kind, ratio=ratio)) <= self.budget:
-                    yield offload
+                for count in counts if kind.parameters or self._placement.level == 3 else counts[:1]:
+                    ratio = self._ratio(kind, count) if choices.fixed_ratio is None else choices.fixed_ratio
+                    if ratio is not None and self.need(offload := replace(kind, ratio=ratio)) <= self.budget:
+                        yield offload
 
-    def _ratio(self, kind: Offload) -> float | None:
+    def _ratio(self, kind: Offload, count: int) -> float | None:
+        """The smallest that leaves the device room to run a step in `count` rounds."""
+
+        def fits(offload: Offload, growth: float) -> bool:
+            if count == self.measured.work.micro_batches:
+                return self.need(offload, growth) <= self.budget
+            return self._rounds(offload, growth).count <= count
+
         def smallest(growth: float) -> float | None:
-            return smallest_ratio(lambda ratio: self.need(replace(kind, ratio=ratio), growth) <= self.budget)
+            return smallest_ratio(lambda ratio: fits(replace(kind, ratio=ratio), growth))
 
         ratio = smallest(1)
         return ratio and (smallest(_HEADROOM) or 1.0)
 
-    def _seconds(self, offload: Offload) -> float:
-        work = replace(self.measured.work, activation_bytes=self.measured.saved * offload.activations)
+    def _rounds(self, offload: Offload, growth: float = 1, host_room: float = math.inf) -> Rounds:
+        measured, safest = self.measured, self._placement.offload
+        staying = rounds.HIDDEN_STATES * measured.hidden_state
+        if not (safest and safest.activations):  # they cannot leave the device, and were measured as part of the peak
+            staying = max(staying, measured.working - self._passing)
+        carried = Carried(int(growth * measured.saved), int(growth * staying), offload.activations)
+        device_room = (self.budget - self.need(offload, growth)) / _PASSING_WASTE
+        return rounds.fewest(self.plan(offload), measured.work.micro_batches, carried, device_room, host_room)
+
+    def _seconds(self, offload: Offload, own: Rounds) -> float:
+        sent = self.measured.saved * own.sends_activations
+        work = replace(self.measured.work, rounds=own.count, activation_bytes=sent)
         return step_seconds(self.plan(offload), work, self.measured.speeds)

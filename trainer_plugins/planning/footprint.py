@@ -9,6 +9,8 @@ from trainer_plugins.planning.groups import group_sizes
 from trainer_plugins.planning.planner import LanePlan, Plan, Tier
 from trainer_plugins.planning.specs import SPARSE
 
+SUM_BYTES = 4  # of an element of the gradients that a round adds up on the device
+
 
 class Footprint(NamedTuple):
     device: int
@@ -55,15 +57,33 @@ def passing(plan: Plan) -> int:
 
 def group_bytes(plan: Plan) -> list[int]:
     """Of each group of weights that is streamed or gathered."""
-    lanes = [lane for lane in (*plan.lanes, *plan.frozen) if lane.traits.streamed or lane.traits.level == 3]
-    specs = [spec for lane in lanes for spec in lane.specs]
-    sizes, scopes = [spec.weight_bytes for spec in specs], [spec.scopes for spec in specs]
-    return group_sizes(sizes, scopes, plan.placement.group_bytes)
+    return _group_bytes(plan, [*plan.lanes, *plan.frozen])
+
+
+def streamed_bytes(plan: Plan) -> int:
+    """Of the weights that this rank uploads in a pass."""
+    return _weights(plan, Tier.HOST) + _weights(plan, Tier.DISK)
+
+
+def round_sums(plan: Plan) -> int:
+    """The fp32 gradients that a round of several micro-batches adds: one group's grow while another's go down."""
+    groups = _group_bytes(plan, plan.lanes)
+    if not groups:
+        return 0
+    element = min(dtypes.itemsize(lane.traits.dtype) for lane in plan.lanes)
+    typical = ahead(groups) // 2
+    return (max(groups) + typical) // element * SUM_BYTES
 
 
 def gradient_size(lane: LanePlan) -> int:
     """The bytes of an element of its gradients, as the backward pass gives them."""
     return 0 if lane.traits.gradient in (None, SPARSE) else dtypes.itemsize(str(lane.traits.gradient))
+
+
+def _group_bytes(plan: Plan, lanes: list[LanePlan]) -> list[int]:
+    specs = [spec for lane in lanes if lane.traits.streamed or lane.traits.level == 3 for spec in lane.specs]
+    sizes, scopes = [spec.weight_bytes for spec in specs], [spec.scopes for spec in specs]
+    return group_sizes(sizes, scopes, plan.placement.group_bytes)
 
 
 def _weights(plan: Plan, tier: Tier) -> int:

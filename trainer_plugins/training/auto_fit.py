@@ -8,7 +8,7 @@ from typing import TypeVar
 from trainer_plugins.compat.paddle import collectives, devices
 from trainer_plugins.compat.trainers import trainers
 from trainer_plugins.compat.trainers.trainer_types import AnyTrainer, Arguments
-from trainer_plugins.foundation import host_limits
+from trainer_plugins.foundation import dtypes, host_limits
 from trainer_plugins.foundation.log import logger, size_text
 from trainer_plugins.planning import footprint
 from trainer_plugins.planning.durations import Work
@@ -34,6 +34,8 @@ class AutoFit:
         """`is_limit` says that the user has set the budget. Otherwise it is what the card has, less a margin."""
         assert run.placement.offload
         self.run, self._choices, self._budget = run, choices, budget
+        self.interleaves = True  # whether a round may have several micro-batches
+        self._counts_on_rounds = False  # whether the choice would be another without that
         self._is_limit = is_limit
         self._other_models = trainers.other_models(trainer)
         self._safest = self._chosen = run.placement.offload
@@ -44,6 +46,11 @@ class AutoFit:
         self._is_in_step = self._is_evaluating = False
         run.until_the_end.wrap(trainer, "evaluation_loop", self._evaluation_loop)
         run.until_the_end.wrap(trainer, "prediction_step", self._prediction_step)
+
+    @property
+    def is_measuring(self) -> bool:
+        """Whether the step under way is measured, for which its micro-batches have to run one after the other."""
+        return self._is_in_step and self._fitting is None
 
     def before_step(self, args: Arguments) -> None:
         count = args.gradient_accumulation_steps
@@ -68,8 +75,8 @@ class AutoFit:
             self._saved = max(self._saved, self.run.activations.take_sent_bytes())
 
     def after_step(self, args: Arguments) -> None:
-        was_in_step, self._is_in_step = self._is_in_step, False
-        if was_in_step and self._fitting is None:
+        was_measuring, self._is_in_step = self.is_measuring, False
+        if was_measuring:
             self._choose(args)
 
     def after_training(self) -> None:
@@ -96,6 +103,8 @@ class AutoFit:
     def _still_fits(self, batch: Batch, fitting: Fitting) -> bool:
         if self.run.step and self.run.step.blueprint.is_outdated():
             return False
+        if self._counts_on_rounds and not self.interleaves:
+            return False
         if self._chosen == self._safest:  # no placement makes more room, and a longer batch frees none
             return True
         if devices.reserved_bytes() > self._budget:
@@ -111,11 +120,14 @@ class AutoFit:
     def _choose(self, args: Arguments) -> None:
         planned = self.run.prepare().blueprint.plan
         host_room = host_limits.memory().available // host_limits.local_ranks() + footprint.peak(planned).host
-        own = self._measure(args), self._budget - self._excess, host_room
-        measurements, budgets, host_rooms = zip(*collectives.of_all_ranks(own), strict=True)
+        own = self._measure(args), self._budget - self._excess, host_room, self.interleaves
+        measurements, budgets, host_rooms, interleaving = zip(*collectives.of_all_ranks(own), strict=True)
         measured = max(measurements, key=lambda one: one.others + one.working + one.saved)
         self._fitting, self._known_to_fit = Fitting(planned, measured, min(budgets)), measured.batch
-        chosen = self._fitting.fastest(self._choices, min(host_rooms))
+        chosen = one_by_one = self._fitting.fastest(self._choices, min(host_rooms), interleaves=False)
+        if all(interleaving) and args.gradient_accumulation_steps > 1:
+            chosen = self._fitting.fastest(self._choices, min(host_rooms), interleaves=True)
+        self._counts_on_rounds = chosen != one_by_one
         self._chosen = chosen or self._safest
         logger.info(_table(self._fitting, self._chosen, self.run.placement.bucket_bytes))
         needed = footprint.stored(planned).device + measured.others + measured.working
@@ -144,6 +156,7 @@ class AutoFit:
             returning=sum(one.size for m in models for one in placing.host_copies(m) if one.tensor.name not in in_plan),
             working=peak - lasting,
             saved=self._saved,
+            hidden_state=tokens * min(largest.shape[-2:], default=1) * dtypes.itemsize(largest.dtype),
             work=Work(
                 forward_flops=2 * tokens * sum(spec.size for spec in planned.specs),
                 micro_batches=args.gradient_accumulation_steps,
