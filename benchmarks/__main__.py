@@ -23,6 +23,13 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", default=SUITES, help=f"any of: {', '.join(SUITES)} (default: all)")
     parser.add_argument("--sizes", nargs="+", type=size, default=[size("50M"), size("500M")], help="default: 50M 500M")
     parser.add_argument("--rounds", type=int, default=6, help="turns for each contender (default: %(default)s)")
+    parser.add_argument(
+        "--rows",
+        nargs="+",
+        default=[],
+        metavar="TEXT",
+        help="selects rows of auto_speed, busy and hooks by name",
+    )
     parser.add_argument("--peers", type=Path, default=".venv-peers", help="their environment (default: %(default)s)")
     parser.add_argument("--output", type=Path, default="build/benchmarks", help="default: %(default)s")
     parser.add_argument("--chart", type=Path, default="docs/chart.png", help="default: %(default)s")
@@ -34,11 +41,13 @@ def main() -> None:
     if not (args.peers / "bin/python").exists():
         parser.error(f"{args.peers} holds no Python environment. Run `make bench`, which makes one, or pass --peers.")
 
-    settings = Settings(args.sizes, args.rounds, len(os.sched_getaffinity(0)), args.peers, args.output)
+    settings = Settings(args.sizes, args.rounds, len(os.sched_getaffinity(0)), args.peers, args.output, args.rows)
     settings.output.mkdir(parents=True, exist_ok=True)
     machine = describe_machine(settings.threads)
     for name in args.suites:
         table = importlib.import_module(f"benchmarks.suites.{name}").run(settings)
+        if not table.rows:
+            parser.error(f"no row of {name} holds any of --rows. docs/benchmarks.md has their names.")
         table.save(settings.output / f"{name}.json", machine)
         print(f"\n{table.markdown()}\n{machine}.")
     is_complete = all((settings.output / f"{name}.json").exists() for name in chart.SUITES)

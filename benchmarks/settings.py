@@ -11,3 +11,7 @@ class Settings:
     threads: int
     peers: Path
     output: Path
+    rows: list[str]
+
+    def selects(self, row: str) -> bool:
+        return not self.rows or any(text in row for text in self.rows)

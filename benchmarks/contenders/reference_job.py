@@ -5,15 +5,15 @@ from typing import Any
 
 def time_steps(**job: Any) -> dict[str, Any]:
     timing = _timing()
-    if job["flags"].keys() & {"offload_parameters", "offload_auto"}:
-        from trainer_plugins import on_host
-
-        job["building"] = on_host
     return timing.time_steps(**job) | {"peak_bytes": timing.emu.peak_bytes()}
 
 
-def layer_seconds(flags: dict[str, Any], rounds: int) -> list[tuple[float, float]]:
-    return _timing().layer_seconds(flags, rounds)
+def launch_seconds(**job: Any) -> dict[str, float]:
+    return _timing().launch_seconds(**job)
+
+
+def layer_seconds(flags: dict[str, Any], rounds: int, micro_batches: int) -> list[tuple[float, float]]:
+    return _timing().layer_seconds(flags, rounds, micro_batches)
 
 
 def _timing() -> Any:

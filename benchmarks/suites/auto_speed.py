@@ -24,8 +24,9 @@ def timed(flags: dict[str, Any], settings: Settings, cap: int | None = None) -> 
 def run(settings: Settings) -> Table:
     """Fixed flags count as fitting if their live tensors do, although the allocator reserves more."""
     table = Table("Simulation: the busy share of the reference job with `--offload_auto`, 4 micro-batches")
-    fixed = [{"flags": flags, **timed(flags, settings)} for flags in FIXED]
-    for cap in CAPS_MIB:
+    caps = [cap for cap in CAPS_MIB if settings.selects(f"cap {cap} MiB")]
+    fixed = [{"flags": flags, **timed(flags, settings)} for flags in FIXED if caps]
+    for cap in caps:
         (share,) = timed({"offload_auto": True}, settings, cap * 2**20)["shares"]
         best = max((one for one in fixed if one["peak_bytes"] <= cap * 2**20), key=lambda one: one["shares"])
         words = " ".join(

@@ -9,8 +9,16 @@ from benchmarks.contenders import emulated
 from benchmarks.report import Table
 from benchmarks.settings import Settings
 
-# By the number of ranks, which share this machine's cores. At these, a slow machine's Python no longer shows.
-STRETCH = {1: 900, 4: 4500}
+# A row takes two or three stretched steps, so a stretch is as small as keeps real Python and arithmetic from showing.
+# On one rank a step's products last 20 s, or 2 s a micro-batch if that is more: a layer's forward pass then has 15 ms
+# or more, in which a core can really run it. Four ranks share this machine's cores, and nothing hides the real second
+# or two of their update, so their step needs a minute. Most rows take under 2 minutes, and those with 4 ranks or 16
+# micro-batches about 3.
+STEP_SECONDS = {1: 20, 4: 58}  # by the number of ranks
+MICRO_BATCH_SECONDS = 2
+FORWARD_SECONDS_A_TOKEN = 2 * 25.5e6 / 130e12  # of the deep Llama's products
+PYTHON_MAY_COST = 0.05  # of the busy share
+LAUNCHING_RANKS = 2  # more would wait for this machine's cores, which would count as Python
 
 DEEP_LLAMA = {"model_type": "llama", "vocab_size": 512, "hidden_size": 256, "intermediate_size": 688}
 DEEP_LLAMA |= {"num_hidden_layers": 32, "num_attention_heads": 4, "max_position_embeddings": 256}
@@ -25,6 +33,18 @@ class Mode(NamedTuple):
     bound: float
     ranks: int = 1
     lora: bool = False
+    tokens: int = 8192  # of a micro-batch
+
+    @property
+    def label(self) -> str:
+        """What `--rows` selects from."""
+        return f"{self.name}, {self.micro_batches} of {self.tokens}"
+
+    @property
+    def stretch(self) -> int:
+        passes = 3 if self.lora else 4  # forward, again for recompute, and the gradients of inputs and of weights
+        products = passes * self.micro_batches * self.tokens * FORWARD_SECONDS_A_TOKEN
+        return round(max(STEP_SECONDS[self.ranks], MICRO_BATCH_SECONDS * self.micro_batches) / products)
 
 
 def level(number: int, target: float, bound: float) -> Mode:
@@ -42,47 +62,59 @@ MODES = [
     level(1, 0.84, 0.89),
     level(2, 0.84, 0.89),
     level(3, 0.92, 0.99),
-    Mode("weights and activations streamed", "parameters", STREAMED, 4, 0.80, 0.84),
+    Mode("weights and activations streamed", "parameters", STREAMED, 4, 0.95, 1.0),
+    Mode("weights and activations streamed", "parameters", STREAMED, 16, 0.90, 0.95, tokens=1024),
     Mode("LoRA on a streamed base", "parameters", STREAMED, 4, 0.95, 1.0, lora=True),
-    Mode("streamed, 8 bits", "parameters", COMPACT, 4, 0.90, 0.95),
+    Mode("LoRA on a streamed base", "parameters", STREAMED, 8, 0.85, 0.92, lora=True, tokens=512),
+    Mode("streamed, 8 bits", "parameters", COMPACT, 4, 0.90, 1.0),
     Mode("streamed, 8 bits", "parameters", COMPACT, 1, 0.80, 0.87),
 ]
 
 
-def timed(mode: Mode, settings: Settings) -> dict[str, list[float]]:
-    stretch = STRETCH[mode.ranks] * (4 // mode.micro_batches if mode.ranks == 1 else 1)
-    job = {"flags": mode.flags, "micro_batches": mode.micro_batches, "lora": mode.lora, "stretch": stretch}
+def timed(mode: Mode, settings: Settings) -> dict[str, Any]:
+    """Two steps: the first hides Python, and the second is charged for it."""
+    job = {"flags": mode.flags, "micro_batches": mode.micro_batches, "lora": mode.lora, "tokens": mode.tokens}
     log = settings.output / "busy.log"
-    return emulated.call("reference_job:time_steps", log, ranks=mode.ranks, steps=1, **job)
+    python = emulated.call("reference_job:launch_seconds", log, ranks=min(mode.ranks, LAUNCHING_RANKS), **job)
+    job |= {"stretch": mode.stretch, "python": python}
+    return job | emulated.call("reference_job:time_steps", log, ranks=mode.ranks, **job)
 
 
 def planned_seconds(mode: Mode, settings: Settings) -> float:
     """What the command estimates, at its default speeds."""
     config = settings.output / "deep_llama.json"
     config.write_text(json.dumps(DEEP_LLAMA))
-    options = ["--device-memory=1TB", "--sequence-length=1", "--batch-size=8192", "--bucket-mb=0.25", "--json"]
+    options = ["--device-memory=1TB", "--sequence-length=1", f"--batch-size={mode.tokens}", "--bucket-mb=0.25"]
     options += [f"--ranks={mode.ranks}", f"--accumulation={mode.micro_batches}", *["--lora-rank=2"] * mode.lora]
     options += [f"--state-bits={mode.flags.get('offload_state_bits', 32)}"]
-    argv = [sys.executable, "-m", "trainer_plugins", "plan", config, *options]
+    argv = [sys.executable, "-m", "trainer_plugins", "plan", config, "--json", *options]
     rows = json.loads(subprocess.run(argv, capture_output=True, check=True).stdout)["modes"]
     return next(row["step_seconds"] for row in rows if row["name"] == f"{mode.in_plan} + recompute")
 
 
 def run(settings: Settings) -> Table:
     table = Table("Simulation: the busy share of the reference job")
-    for mode in MODES:
+    for mode in (mode for mode in MODES if settings.selects(mode.label)):
         found = timed(mode, settings)
-        (share,), error = found["shares"], planned_seconds(mode, settings) / found["seconds"][0] - 1
+        (share, charged), error = found["shares"], planned_seconds(mode, settings) / found["seconds"][0] - 1
+        python = found["python"]
         table.rows.append(
             {
                 "Mode": mode.name,
-                "Micro-batches": str(mode.micro_batches),
+                "Micro-batches": f"{mode.micro_batches} of {mode.tokens:,}",
                 "Busy share": f"{share:.3f}",
                 "Bound on paper": f"{mode.bound:.2f}",
                 "Error of `plan`'s step time": f"{error:+.1%}",
                 "Target": f"{mode.target:.2f}",
-                "Result": "met" if share >= mode.target else "**missed**",
+                "Result": _verdict(share >= mode.target),
+                "Python of a layer, ms": f"{1000 * python['forward']:.1f} + {1000 * python['backward']:.1f}",
+                "Share with Python": f"{charged:.3f}",
+                f"Within {PYTHON_MAY_COST}": _verdict(share - charged <= PYTHON_MAY_COST),
             }
         )
         table.measurements.append({"Mode": mode.name, **found, "plan_error": error})
     return table
+
+
+def _verdict(is_met: bool) -> str:
+    return "met" if is_met else "**missed**"
