@@ -10,11 +10,10 @@ from benchmarks.report import Table
 from benchmarks.settings import Settings
 
 # A row takes two or three stretched steps, so a stretch is as small as keeps real Python and arithmetic from showing.
-# On one rank a step's products last 20 s, or 2 s a micro-batch if that is more: a layer's forward pass then has 15 ms
-# or more, in which a core can really run it. Four ranks share this machine's cores, and nothing hides the real second
-# or two of their update, so their step needs a minute. Most rows take under 2 minutes, and those with 4 ranks or 16
-# micro-batches about 3.
-STEP_SECONDS = {1: 20, 4: 58}  # by the number of ranks
+# It is set by the seconds that a step's products last. An update that no pass covers really takes up to a second, or
+# two on four ranks, which share this machine's cores. And at 2 s a micro-batch, a layer's forward pass has 15 ms,
+# in which a core can really run it. A row then takes about 2 minutes, or 3 with four ranks or with 16 micro-batches.
+STREAMED_STEP_SECONDS, STEP_SECONDS, FOUR_RANKS_STEP_SECONDS = 30, 46, 58
 MICRO_BATCH_SECONDS = 2
 FORWARD_SECONDS_A_TOKEN = 2 * 25.5e6 / 130e12  # of the deep Llama's products
 PYTHON_MAY_COST = 0.05  # of the busy share
@@ -44,7 +43,9 @@ class Mode(NamedTuple):
     def stretch(self) -> int:
         passes = 3 if self.lora else 4  # forward, again for recompute, and the gradients of inputs and of weights
         products = passes * self.micro_batches * self.tokens * FORWARD_SECONDS_A_TOKEN
-        return round(max(STEP_SECONDS[self.ranks], MICRO_BATCH_SECONDS * self.micro_batches) / products)
+        on_one_rank = STREAMED_STEP_SECONDS if self.flags.get("offload_parameters") else STEP_SECONDS
+        seconds = on_one_rank if self.ranks == 1 else FOUR_RANKS_STEP_SECONDS
+        return round(max(seconds, MICRO_BATCH_SECONDS * self.micro_batches) / products)
 
 
 def level(number: int, target: float, bound: float) -> Mode:

@@ -4,6 +4,7 @@ A run gives up rounds of micro-batches if the user's code could notice them. So 
 nothing and changes no container, and no callback listens between micro-batches.
 """
 
+import math
 import statistics
 import tempfile
 import threading
@@ -238,9 +239,9 @@ def _launching_clock():
         yield lambda: time.perf_counter() - in_collectives[0]
 
 
-def _steps_to_launch(micro_batches):
-    """Those to warm up, and those to time: about 8 micro-batches, unless a step has more."""
-    return (WARM_UP_STEPS if micro_batches < 4 else 1), max(1, 8 // micro_batches)
+def _steps_to_launch(micro_batches, samples):
+    """Those to warm up, and those to time: as many as have `samples` micro-batches between them."""
+    return (WARM_UP_STEPS if micro_batches < 4 else 1), math.ceil(samples / micro_batches)
 
 
 def launch_seconds(flags, micro_batches, tokens=TOKENS, lora=False):
@@ -260,7 +261,7 @@ def launch_seconds(flags, micro_batches, tokens=TOKENS, lora=False):
         both = (clock() - step.start) / (LAYERS * micro_batches)
         found.append((both - backward, backward, emu.counters()["h2d_bytes"] - step.uploaded))
 
-    steps, found, (warming, timed) = [], [], _steps_to_launch(micro_batches)
+    steps, found, (warming, timed) = [], [], _steps_to_launch(micro_batches, samples=3)
     prepare = partial(note_backward, note=lambda number: steps[-1].layers.append((number, clock())))
     model = partial(reference_model, NARROW, flags, tokens, lora, prepare)
     job = JOB | flags | {"optimizer_bucket_mb": NARROW_BUCKET_MB}
@@ -279,9 +280,9 @@ def layer_seconds(flags, rounds, micro_batches=1):
         def note(**_):
             times.append(clock())
 
-        times, (warming, timed) = [], _steps_to_launch(micro_batches)
+        times, (warming, timed) = [], _steps_to_launch(micro_batches, samples=10)
         callback, job = Calls(on_step_begin=note, on_optimizer_begin=note), {"optimizer_bucket_mb": 32, **flags}
-        _train(partial(llama, NARROW), callback, job, micro_batches, warming + timed + 2)
+        _train(partial(llama, NARROW), callback, job, micro_batches, warming + timed)
         return statistics.median(np.diff(times)[2 * warming :: 2]) / (LAYERS * micro_batches)
 
     with _launching_clock() as clock:
