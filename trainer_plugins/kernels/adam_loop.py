@@ -8,13 +8,22 @@ w = keep * w - rate * m / (sqrt(v) + epsilon)
 `coefficients` folds the bias corrections into `rate` and `epsilon`. AMSGrad divides by the largest `v` so far.
 """
 
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from trainer_plugins.kernels import threads
-from trainer_plugins.kernels.elements import TOKENS, Operand, load, round_to, store
+from trainer_plugins.kernels.elements import TOKENS, Operand, load, multiply_add, round_to, store
 from trainer_plugins.kernels.threads import claim, kernel
+
+
+class Writes(Enum):
+    """With master weights, a pass for `WEIGHTS` and then one for `STATE` leave the same bits as one for `ALL`."""
+
+    ALL = auto()
+    WEIGHTS = auto()
+    STATE = auto()  # the master weights too
 
 
 class Coefficients(NamedTuple):
@@ -66,10 +75,21 @@ def coefficients(
 
 
 @kernel()
-def _adam(
-    cursor: Any, params: Any, lengths: Any, at: Any, table: Any, grad: Any, weight: Any, master: Any, largest: Any
+def _loop(
+    cursor: Any,
+    params: Any,
+    lengths: Any,
+    at: Any,
+    table: Any,
+    grad: Any,
+    weight: Any,
+    master: Any,
+    largest: Any,
+    writes_weights: Any,
+    writes_state: Any,
 ) -> None:
-    # The last four are tokens. None for `master` or `largest` compiles that operand's code away.
+    # `grad` to `largest` are tokens. None for any of the last four arguments compiles its code away.
+    # Each fusion is spelled out, so that all variants round alike.
     state, one = table[0], table.dtype.type(1)
     rows = claim(cursor, range(0))
     while len(rows):
@@ -80,19 +100,47 @@ def _adam(
                 w = load(at_weight, i, weight) if master is None else load(at_master, i, master)
                 g = round_to(load(at_grad, i, grad) * scale, grad)
                 g = low if g < low else high if g > high else g
-                g += l2 * w + (l1 if w > 0 else -l1 if w < 0 else w)
-                m = beta1 * load(at_m, i, state) + (one - beta1) * g
-                v = beta2 * load(at_v, i, state) + (one - beta2) * g * g
-                store(at_m, i, state, m)
-                store(at_v, i, state, v)
+                g += multiply_add(l2, w, l1 if w > 0 else -l1 if w < 0 else w)
+                m = multiply_add(beta1, load(at_m, i, state), (one - beta1) * g)
+                v = multiply_add(beta2, load(at_v, i, state), (one - beta2) * g * g)
+                if writes_state is not None:
+                    store(at_m, i, state, m)
+                    store(at_v, i, state, v)
                 if largest is not None:
                     v = max(v, load(at_largest, i, largest))
-                    store(at_largest, i, largest, v)
-                w = keep * w - rate * (m / (np.sqrt(v) + epsilon))
-                store(at_weight, i, weight, w)
-                if master is not None:
-                    store(at_master, i, master, w)
+                    if writes_state is not None:
+                        store(at_largest, i, largest, v)
+                w = multiply_add(keep, w, -rate * (m / (np.sqrt(v) + epsilon)))
+                if writes_weights is not None:
+                    store(at_weight, i, weight, w)
+                if master is not None:  # noqa: SIM102 (numba prunes only simple conditions)
+                    if writes_state is not None:
+                        store(at_master, i, master, w)
         rows = claim(cursor, rows)
+
+
+@kernel()
+def _adam(
+    cursor: Any, params: Any, lengths: Any, at: Any, table: Any, grad: Any, weight: Any, master: Any, largest: Any
+) -> None:
+    _loop(cursor, params, lengths, at, table, grad, weight, master, largest, True, True)
+
+
+@kernel()
+def _adam_weights(
+    cursor: Any, params: Any, lengths: Any, at: Any, table: Any, grad: Any, weight: Any, master: Any, largest: Any
+) -> None:
+    _loop(cursor, params, lengths, at, table, grad, weight, master, largest, True, None)
+
+
+@kernel()
+def _adam_state(
+    cursor: Any, params: Any, lengths: Any, at: Any, table: Any, grad: Any, weight: Any, master: Any, largest: Any
+) -> None:
+    _loop(cursor, params, lengths, at, table, grad, weight, master, largest, None, True)
+
+
+_LOOPS = {Writes.ALL: _adam, Writes.WEIGHTS: _adam_weights, Writes.STATE: _adam_state}
 
 
 def adam(
@@ -105,8 +153,9 @@ def adam(
     moment2: Operand,
     master: Operand | None,
     largest: Operand | None,
+    writes: Writes = Writes.ALL,
 ) -> None:
     """Updates rows in place. `table` is from `coefficients`, in the moments' type."""
     at = np.array([(operand or grad).addresses for operand in (grad, weight, moment1, moment2, master, largest)])
     tokens = [operand and TOKENS[operand.dtype] for operand in (grad, weight, master, largest)]
-    threads.run(_adam, len(lengths), int(lengths.sum()), params, lengths, at, table, *tokens)
+    threads.run(_LOOPS[writes], len(lengths), int(lengths.sum()), params, lengths, at, table, *tokens)

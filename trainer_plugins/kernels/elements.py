@@ -73,6 +73,19 @@ def store(_: Any, address: Any, index: Any, token: Any, value: Any) -> Any:
 
 
 @intrinsic
+def multiply_add(_: Any, left: Any, right: Any, addend: Any) -> Any:
+    """`left * right + addend`, rounded once where the processor can. In `a * b + c * d`, LLVM may fuse either."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        kind = args[0].type
+        function = builder.module.declare_intrinsic("llvm.fmuladd", [kind], ir.FunctionType(kind, [kind] * 3))
+        return builder.call(function, args)
+
+    common = max(left, right, addend, key=lambda number: number.bitwidth)
+    return common(common, common, common), emit
+
+
+@intrinsic
 def round_to(_: Any, value: Any, token: Any) -> Any:
     """`value` as a tensor of the token's type would hold it."""
 
