@@ -64,8 +64,8 @@ def test_static_programs_run_on_the_device_that_was_asked_for(npu, check):
 def test_a_wrong_result_fails(check, monkeypatch):
     apply = HostUpdate.apply
 
-    def without_one_parameter(self, active, *others):
-        apply(self, active & (np.arange(len(active)) != 1), *others)
+    def without_one_parameter(self, active, *others, **options):
+        apply(self, active & (np.arange(len(active)) != 1), *others, **options)
 
     monkeypatch.setattr(HostUpdate, "apply", without_one_parameter)
     code, rows = check("npu", "offload, host", "bf16 offload, device")
@@ -73,7 +73,7 @@ def test_a_wrong_result_fails(check, monkeypatch):
 
 
 def test_a_crash_fails_and_the_rest_still_run(check, monkeypatch):
-    def broken(*_):
+    def broken(*_, **__):
         raise OSError("the copy failed")
 
     monkeypatch.setattr(HostUpdate, "apply", broken)

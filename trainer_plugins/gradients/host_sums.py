@@ -12,6 +12,8 @@ import numpy as np
 
 from trainer_plugins.compat.paddle import devices, tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.foundation import dtypes
+from trainer_plugins.gradients.arrivals import Arrivals
 from trainer_plugins.gradients.packing import Packer
 from trainer_plugins.gradients.sums import Sums
 from trainer_plugins.kernels import add_loop, norm_loop
@@ -23,16 +25,23 @@ from trainer_plugins.memory.link import Link, Transfer
 from trainer_plugins.planning.depths import landing_elements
 from trainer_plugins.planning.layout import Layout, Span
 
+_WIDEST = 8  # bytes of an element
+
 
 class HostSums(Sums):
     """Clearing writes nothing: a step's first gradient replaces the old one, and `finish` zeroes what got none."""
 
-    def __init__(self, layout: Layout, dtype: str, link: Link, *, whole: bool, measures: bool) -> None:
-        """With `measures`, the step takes the norms of these very sums."""
+    def __init__(
+        self, layout: Layout, dtype: str, gradient_dtype: str, link: Link, *, whole: bool, measures: bool
+    ) -> None:
+        """Values come in either of the two types. With `measures`, the step takes the norms of these very sums."""
         self.column = Blocks(host_memory.zeros(layout.lengths(whole=whole), dtype, Copied.EACH_STEP), whole=whole)
         self._layout, self._link, self._measures = layout, link, measures and link.remote
         self._capacity = min(layout.capacity, layout.largest_block)
-        self._landings = _Landings(landing_elements(layout.largest_block, layout.capacity, layout.size), link)
+        landing = landing_elements(layout.largest_block, layout.capacity, layout.size)
+        self._landings = _Landings(landing * dtypes.itemsize(gradient_dtype), link)
+        self._arrivals = Arrivals()
+        self._readers: dict[int, Future[None]] = {}  # by block
         self._known: set[Span] = set()
         self._current: set[Span] = set()
         self._additions: Counter[Span] = Counter()
@@ -58,8 +67,19 @@ class HostSums(Sums):
         transfer = self._link.download([(landing, values)], self._link.mark())
         target = tensors.as_array(self.column.view(span)).reshape(-1, values.shape[1])
         self._latest = self._link.worker.submit(partial(_add_rows, transfer, target, numbers, landing, first))
+        if first:
+            self._arrivals.note_first(span, self._latest)
         self._measure(span, span)
         self._leaving.add(tensors.count(values), partial(_let_go, [transfer], values))
+
+    def keep_for(self, readers: dict[int, Future[None]]) -> None:
+        """No gradient enters a block before its future is done. A job that `worker.finish` awaits resolves them."""
+        self._readers = dict(readers)
+
+    def take_arrivals(self) -> Arrivals:
+        """Those since the last call."""
+        arrivals, self._arrivals = self._arrivals, Arrivals()
+        return arrivals
 
     def include(self, spans: list[Span]) -> None:
         self._known.update(spans)
@@ -80,6 +100,7 @@ class HostSums(Sums):
         if self._latest:
             self._latest.result()
         self._current.clear()
+        self._arrivals = Arrivals()
         self._usual_additions, self._additions = self._additions or self._usual_additions, Counter()
         self.forget_squares()
 
@@ -107,13 +128,21 @@ class HostSums(Sums):
         with devices.stage("send gradient"):
             parts = [whole] if whole.length <= self._capacity else whole.cut(self._capacity)
             transfers = [self._bring(part, part.start - whole.start, values, first) for part in parts]
+        if first and self._latest:
+            self._arrivals.note_first(whole, self._latest)
+        else:
+            self._arrivals.note_repeat(whole)
         self._measure(whole, last)
         self._leaving.add(whole.length, partial(_let_go, transfers, values))
 
     def _begin(self, spans: list[Span]) -> bool:
         """Whether what comes next is their first gradient."""
         if not self._current:  # the last step's update may still be reading the sums
-            self._link.worker.finish()
+            self._link.worker.finish_queue()
+        if reader := self._readers.get(spans[0].block):  # see Note [Splitting the update]
+            with self._link.meter.waiting():
+                reader.result()
+            del self._readers[spans[0].block]
         first = spans[0] not in self._current
         self.include(spans)
         for span in spans:
@@ -152,25 +181,32 @@ class HostSums(Sums):
 class _Landings:
     """A ring of host memory. A part of it is taken for one copy, and is free again when a job has ended."""
 
-    def __init__(self, length: int, link: Link) -> None:
-        self._length, self._link = length, link
-        self._ring: Tensor | None = None
+    def __init__(self, size: int, link: Link) -> None:
+        """`size` and all positions are in bytes."""
+        self._size, self._link = size + -size % _WIDEST, link
+        self._views: dict[str, Tensor] = {}  # of the whole ring, by type
         self._taken: deque[tuple[int, Future[None]]] = deque()  # by where they start, counted without wrapping
         self._start = self._end = 0
 
     def take(self, length: int, dtype: str) -> Tensor:
-        if self._ring is None:
-            (self._ring,) = host_memory.zeros([self._length], dtype, Copied.EACH_BUCKET)
-        room = -self._end % self._length
-        self._start = self._end + (room if room < length else 0)
-        self._end = self._start + length
-        while self._taken and self._taken[0][0] < self._end - self._length:
+        if dtype not in self._views:
+            self._views[dtype] = tensors.from_array(self._ring.view(dtypes.stored(dtype)))
+        itemsize = dtypes.itemsize(dtype)
+        size, start = length * itemsize, self._end + -self._end % itemsize
+        room = -start % self._size
+        self._start = start + (room if room < size else 0)
+        self._end = self._start + size
+        while self._taken and self._taken[0][0] < self._end - self._size:
             with self._link.meter.waiting():
                 self._taken.popleft()[1].result()
-        return tensors.view(self._ring, self._start % self._length, length)
+        return tensors.view(self._views[dtype], self._start % self._size // itemsize, length)
 
     def free_after(self, job: Future[None]) -> None:
         self._taken.append((self._start, job))
+
+    @cached_property
+    def _ring(self) -> np.ndarray:
+        return tensors.as_array(host_memory.zeros([self._size], "uint8", Copied.EACH_BUCKET)[0])
 
 
 def _let_go(transfers: list[Transfer], gradient: Tensor) -> None:

@@ -27,8 +27,9 @@ class Packer:
         members = self._layout.blocks[place.block].params
         if len(members) == 1:
             return self._send([place], values)
-        if place.param in self._waiting.get(place.block, ()):  # the next backward pass has begun
-            self._give_up(place.block)
+        earlier = self._waiting.get(place.block)
+        if earlier and (place.param in earlier or next(iter(earlier.values())).dtype != values.dtype):
+            self._give_up(place.block)  # the next backward pass has begun, or one tensor could not hold both types
         waiting = self._waiting.setdefault(place.block, {})
         waiting[place.param] = values
         self._elements[place.block] = self._elements.get(place.block, 0) + place.length

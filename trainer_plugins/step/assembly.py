@@ -32,6 +32,7 @@ from trainer_plugins.planning.planner import LanePlan, Tier
 from trainer_plugins.step import weight_places
 from trainer_plugins.step.blueprint import Blueprint
 from trainer_plugins.streaming.residency import Residency
+from trainer_plugins.updates.background_update import BackgroundUpdate
 from trainer_plugins.updates.device_update import DeviceUpdate
 from trainer_plugins.updates.host_update import HostUpdate
 from trainer_plugins.updates.lane import Lane, Update
@@ -54,6 +55,7 @@ class Assembly:
         self._weights: dict[LanePlan, Weights] = {}
         self._sharded: list[ShardedWeights] = []
         self._gradients: list[Gradients] = []
+        self._streamed_sums: dict[LanePlan, HostSums] = {}
         self._watched: list[WatchedWeights] = []
         self.residency = weight_places.arrange(blueprint, link)
         self.edited_weights: list[Edited] = []
@@ -218,7 +220,8 @@ class Assembly:
         # The backward pass cannot add into a flat view a gradient that is distributed, or that `master_grad` widens
         # afterwards. Flat views meet those with a new layout, which would lose what other lanes have taken by then.
         if self.residency and traits.streamed and traits.host_sum:
-            on_host = HostSums(layout, traits.host_sum, link, whole=True, measures=not parallel)
+            on_host = HostSums(layout, traits.host_sum, expected.form, link, whole=True, measures=not parallel)
+            self._streamed_sums[plan] = on_host
             taken = TakenGradients(expected, layout, on_host, link, wrapped=wrapped)
             for index, param in enumerate(expected.params):
                 if copy := self.residency.groups.host_copy(param):
@@ -231,12 +234,16 @@ class Assembly:
     def _sums_of(self, plan: LanePlan, *, whole: bool) -> Sums:
         if plan.traits.host_sum:
             is_final = not (whole and self._schedule)  # otherwise the ranks have yet to average them
-            return HostSums(plan.layout, plan.traits.host_sum, self._link, whole=whole, measures=is_final)
+            return HostSums(
+                plan.layout, plan.traits.host_sum, str(plan.traits.gradient), self._link, whole=whole, measures=is_final
+            )
         return DeviceSums(plan.layout, str(plan.traits.gradient), self._link, whole=whole)
 
     def _update(self, plan: LanePlan, lane: Lane) -> Update:
         if plan.host_update and lane.rule.kernel:
-            return HostUpdate(lane, lane.rule.kernel, self._link)
+            sums, accumulates = self._streamed_sums.get(plan), self._blueprint.placement.accumulates
+            background = BackgroundUpdate(lane, self._link.worker, sums, accumulates=accumulates)
+            return HostUpdate(lane, lane.rule.kernel, self._link, background)
         if self._schedule and plan.layout.ranks > 1 and not lane.rule.elementwise:
             return DeviceUpdate(lane, self._link, partial(WholeOperator, self._schedule.ranks, self._link))
         return DeviceUpdate(lane, self._link, Operator)

@@ -78,13 +78,14 @@ class Step:
         if self.residency:
             self.residency.begin_update()
         ready = self.link.mark() if self.blueprint.placement.offload else None
+        overlaps = not (self.exchange.sharded or self.state.is_exposed)  # the update goes on beside the next pass
         for lane, update, active, scale in zip(self.lanes, self.assembly.updates, present, scales, strict=True):
             if active.any():
                 with devices.stage("update"):
                     lane.state.store.before_update(active)
-                    update.apply(active, scale, ready)
+                    update.apply(active, scale, ready, overlaps=overlaps)
                 lane.advance_powers(active)
-        if self.exchange.sharded or self.state.is_exposed:  # otherwise the update goes on beside the next pass
+        if not overlaps or self.state.is_exposed:  # an option's own function may just have looked at the state
             self.link.worker.finish()
         with devices.stage("publish weights"):
             self.exchange.publish(present)

@@ -7,12 +7,13 @@ import numpy as np
 from trainer_plugins.compat.paddle import probes
 from trainer_plugins.compat.paddle.tensors import number
 from trainer_plugins.kernels import adam_loop
+from trainer_plugins.kernels.adam_loop import Writes
 from trainer_plugins.kernels.compact_adam_loop import compact_adam
 from trainer_plugins.memory.columns import Column
 from trainer_plugins.planning.compact import UPPER, scales_of
 from trainer_plugins.planning.layout import Rows
 from trainer_plugins.planning.specs import MASTER
-from trainer_plugins.updates.kernel import HostKernel, operand
+from trainer_plugins.updates.kernel import SplitKernel, operand
 from trainer_plugins.updates.settings import Scales, Settings
 
 _COMPACT_NAMES = {MASTER: "master", UPPER: "upper"} | {
@@ -22,7 +23,7 @@ _COMPACT_NAMES = {MASTER: "master", UPPER: "upper"} | {
 }
 
 
-class AdamKernel(HostKernel):
+class AdamKernel(SplitKernel):
     decoupled, has_compact_form = False, True
 
     def __init__(self, settings: Settings, powers: Mapping[str, np.ndarray], scales: Scales) -> None:
@@ -48,6 +49,27 @@ class AdamKernel(HostKernel):
     def apply(
         self, rows: Rows, active: np.ndarray, gradients: Column, weights: Column, state: Mapping[str, Column]
     ) -> None:
+        self._run(Writes.ALL, rows, active, gradients, weights, state)
+
+    def write_weights(
+        self, rows: Rows, active: np.ndarray, gradients: Column, weights: Column, state: Mapping[str, Column]
+    ) -> None:
+        self._run(Writes.WEIGHTS, rows, active, gradients, weights, state)
+
+    def write_state(
+        self, rows: Rows, active: np.ndarray, gradients: Column, weights: Column, state: Mapping[str, Column]
+    ) -> None:
+        self._run(Writes.STATE, rows, active, gradients, weights, state)
+
+    def _run(
+        self,
+        writes: Writes,
+        rows: Rows,
+        active: np.ndarray,
+        gradients: Column,
+        weights: Column,
+        state: Mapping[str, Column],
+    ) -> None:
         lengths = rows.length * active[rows.param]
         operands = {name: operand(column, rows) for name, column in state.items()}
         if operands["moment1"].dtype not in ("float32", "float64"):
@@ -64,6 +86,7 @@ class AdamKernel(HostKernel):
             operands["moment2"],
             operands.get(MASTER),
             operands.get("moment2_max"),
+            writes,
         )
 
     def _seeds(self, rows: Rows) -> np.ndarray:

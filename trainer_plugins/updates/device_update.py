@@ -29,9 +29,9 @@ class DeviceUpdate(Update):
     def __init__(self, lane: Lane, link: Link, operator: Callable[[Lane, np.ndarray, Scales], Operator]) -> None:
         self._lane, self._link, self._operator = lane, link, operator
 
-    def apply(self, active: np.ndarray, scales: Scales, ready: Mark | None) -> None:
+    def apply(self, active: np.ndarray, scales: Scales, ready: Mark | None, *, overlaps: bool) -> None:
         store, link = self._lane.state.store, self._link
-        link.worker.finish()
+        link.worker.finish_queue()
         operator = self._operator(self._lane, active, scales)
         buckets = self._lane.layout.touched(active)
         leaving: tuple[Bucket, Transfer] | None = None

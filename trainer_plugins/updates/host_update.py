@@ -1,8 +1,5 @@
 """The host update: gradients come down, one kernel does everything, and the weights go back up."""
 
-from concurrent.futures import Future
-from functools import partial
-
 import numpy as np
 
 from trainer_plugins.compat.paddle.streams import Mark
@@ -12,6 +9,7 @@ from trainer_plugins.memory.link import Link, Pairs, Transfer, wait_for
 from trainer_plugins.planning.depths import UPDATE_WINDOWS
 from trainer_plugins.planning.layout import Bucket, Span
 from trainer_plugins.planning.specs import MASTER
+from trainer_plugins.updates.background_update import BackgroundUpdate
 from trainer_plugins.updates.kernel import HostKernel
 from trainer_plugins.updates.lane import Lane, Update
 from trainer_plugins.updates.settings import Scales
@@ -20,11 +18,11 @@ _ACTIVE, _IDLE = 0, -1  # as kinds for `Bucket.runs`
 
 
 class HostUpdate(Update):
-    def __init__(self, lane: Lane, kernel: type[HostKernel], link: Link) -> None:
-        self._lane, self._kernel, self._link = lane, kernel, link
+    def __init__(self, lane: Lane, kernel: type[HostKernel], link: Link, background: BackgroundUpdate) -> None:
+        self._lane, self._kernel, self._link, self._background = lane, kernel, link, background
         self._views: dict[tuple[int, Span], Tensor] = {}
 
-    def apply(self, active: np.ndarray, scales: Scales, ready: Mark | None) -> None:
+    def apply(self, active: np.ndarray, scales: Scales, ready: Mark | None, *, overlaps: bool) -> None:
         lane, store = self._lane, self._lane.state.store
         kernel = self._kernel(lane.settings, lane.state.powers, scales)
         if not self._link.remote and store.resident:
@@ -32,11 +30,11 @@ class HostUpdate(Update):
                 lane.layout.rows, active, lane.gradients.column, lane.weights.column, store.open(lane.layout.buckets[0])
             )
             return
-        buckets, kinds = lane.layout.touched(active), np.where(active, _ACTIVE, _IDLE)
         if lane.gradients.column.on_host and (awaited := lane.weights.expect_update(active)) is not None:
-            self._link.worker.submit(partial(self._in_background, kernel, active, buckets, awaited))
+            self._background.start(kernel, active, awaited, overlaps=overlaps)
             return
-        self._link.worker.finish()
+        self._link.worker.finish_queue()
+        buckets, kinds = lane.layout.touched(active), np.where(active, _ACTIVE, _IDLE)
         uploads: list[Transfer] = []
         with store.visiting(buckets):
             coming = self._fetch(buckets[0], 0, kinds, ready)
@@ -55,26 +53,6 @@ class HostUpdate(Update):
                     )
                 )
         wait_for(uploads)
-
-    def _in_background(
-        self, kernel: HostKernel, active: np.ndarray, buckets: list[Bucket], awaited: dict[int, Future[None]]
-    ) -> None:
-        """All is on the host, and the next forward pass follows close behind."""
-        lane, store = self._lane, self._lane.state.store
-        try:
-            with store.visiting(buckets):
-                for bucket in buckets:
-                    kernel.apply(bucket.rows, active, lane.gradients.column, lane.weights.column, store.open(bucket))
-                    store.close(bucket)
-                    for segment in bucket.segments:
-                        if segment.param in awaited and segment is lane.layout.segments[segment.param][-1]:
-                            awaited.pop(segment.param).set_result(None)
-        except BaseException as error:
-            for future in awaited.values():
-                future.set_exception(error)
-            raise
-        for future in awaited.values():  # other ranks update these
-            future.set_result(None)
 
     def _fetch(
         self, bucket: Bucket, turn: int, kinds: np.ndarray, ready: Mark | None

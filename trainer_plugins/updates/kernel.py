@@ -1,7 +1,7 @@
 """What the host update asks of an optimizer's kernel."""
 
 from collections.abc import Mapping
-from typing import ClassVar, Protocol
+from typing import ClassVar, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -28,6 +28,21 @@ class HostKernel(Protocol):
         self, rows: Rows, active: np.ndarray, gradients: Column, weights: Column, state: Mapping[str, Column]
     ) -> None:
         """Updates, in place, those `rows` whose parameter is in the mask `active`. All columns are in host memory."""
+
+
+@runtime_checkable
+class SplitKernel(HostKernel, Protocol):
+    """On exact state with master weights, these two in turn do what `apply` does. See Note [Splitting the update]."""
+
+    def write_weights(
+        self, rows: Rows, active: np.ndarray, gradients: Column, weights: Column, state: Mapping[str, Column]
+    ) -> None:
+        """Leaves the state as it is."""
+
+    def write_state(
+        self, rows: Rows, active: np.ndarray, gradients: Column, weights: Column, state: Mapping[str, Column]
+    ) -> None:
+        """Neither reads nor writes the weights."""
 
 
 def operand(column: Column, rows: Rows) -> Operand:

@@ -32,5 +32,8 @@ class Lane:
 
 
 class Update(Protocol):
-    def apply(self, active: np.ndarray, scales: Scales, ready: Mark | None) -> None:
-        """Updates the parameters of the mask `active`. Their gradients are final once `ready` has passed."""
+    def apply(self, active: np.ndarray, scales: Scales, ready: Mark | None, *, overlaps: bool) -> None:
+        """Updates the parameters of the mask `active`. Their gradients are final once `ready` has passed.
+
+        With `overlaps`, the step will not wait for what is left to the worker.
+        """
