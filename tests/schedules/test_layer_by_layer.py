@@ -14,8 +14,12 @@ from paddlenlp.trl import DPOTrainer
 import trainer_plugins
 from tests import emulated_device as emu
 from tests.support import SMALL, TINY, Calls, default_dtype, llama, models, parameter_count
+from tests.support.caps import growing
 from tests.support.orders import LAYER_BY_LAYER, accumulated, assert_same_training, lora, rows
 from tests.support.streaming import STREAMED, Block, Network, hosted
+from trainer_plugins.planning.durations import Speeds
+from trainer_plugins.training import speed_probes
+from trainer_plugins.training.run import run_of
 
 pytestmark = pytest.mark.usefixtures("lazy_device")
 WEIGHTS = {"offload_parameters": True}
@@ -204,3 +208,17 @@ def test_rounds_follow_the_room(tmp_path, gapless_device, tokens, room, words):
     assert_same_training(found, expected)
     assert any(words in line for line in found.said), found.said
     assert not any(step["failed_allocations"] for step in found.traffic)
+
+
+def test_auto_chooses_again_once_rounds_are_ruled_out(tmp_path, gapless_device, monkeypatch):
+    def note(optimizer, **_):
+        run = run_of(optimizer)
+        seen.append((run.is_being_measured, run.placement.offload.parameters))
+        if len(seen) == 2:
+            watch.on_substep_end = lambda *_, **__: None
+
+    seen, watch = [], Calls(on_optimizer_begin=note)
+    monkeypatch.setattr(speed_probes, "speeds", lambda *_: Speeds(flops=130e12 * 8 / 2048))
+    job = {"gradient_accumulation_steps": 8, "offload_device_memory": "32MiB", "callbacks": [watch]}
+    growing(tmp_path, "bfloat16", SMALL | {"num_hidden_layers": 4}, (4,) * 40, **job)
+    assert seen == [(True, True), (False, True), (False, True), (True, True), (False, False)]

@@ -15,7 +15,7 @@ from trainer_plugins.planning.rounds import Carried, Rounds
 from trainer_plugins.planning.specs import ParamSpec
 
 _RATIOS = [part / 200 for part in range(201)]
-_LASTING_WASTE, _PASSING_WASTE = 1.02, 1.25  # what the allocator reserves for each byte of such tensors
+_LASTING_WASTE, PASSING_WASTE = 1.02, 1.25  # what the allocator reserves for each byte of such tensors
 _MARGIN, _LARGEST_MARGIN = 0.05, 1 << 30
 _HEADROOM = 1.15  # for longer batches, so that few of them need a new placement
 _AS_FAST = 1.02  # within this, the simpler placement wins: the estimate leaves out the Python that streaming takes
@@ -103,7 +103,7 @@ class Fitting:
         lasting = footprint.stored(planned).device + measured.others + measured.returning * (not offload.parameters)
         passing = growth * (measured.working + measured.saved * (is_training and not offload.activations))
         passing += max(0, footprint.passing(planned) - self._passing) + self._ahead * offload.parameters
-        return int(_LASTING_WASTE * lasting + _PASSING_WASTE * passing)
+        return int(_LASTING_WASTE * lasting + PASSING_WASTE * passing)
 
     def for_evaluating(self, batch: Batch, current: Offload, safest: Offload) -> Offload:
         """The least move that makes room. The state goes first, since evaluation does not use it."""
@@ -164,7 +164,7 @@ class Fitting:
         if not (safest and safest.activations):  # they cannot leave the device, and were measured as part of the peak
             staying = max(staying, measured.working - self._passing)
         carried = Carried(int(growth * measured.saved), int(growth * staying), offload.activations)
-        device_room = (self.budget - self.need(offload, growth)) / _PASSING_WASTE
+        device_room = (self.budget - self.need(offload, growth)) / PASSING_WASTE
         return rounds.fewest(self.plan(offload), measured.work.micro_batches, carried, device_room, host_room)
 
     def _seconds(self, offload: Offload, own: Rounds) -> float:

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from trainer_plugins.compat.paddle import devices
 from trainer_plugins.foundation import host_limits
-from trainer_plugins.planning.fitting import Batch
+from trainer_plugins.planning.fitting import PASSING_WASTE, Batch
 
-_WASTE = 1.25  # what the allocator reserves for each byte of short-lived tensors
 _SUMS = 3  # a wave's gradients add up while the last wave's, joined into a copy, leave
 _HOST_SHARE = 0.8
 
@@ -29,7 +28,7 @@ class Appetite:
         need, host_need = growths[0] * self.working + _SUMS * self.gradients, growths[0] * self.sent
         for count, growth in enumerate(growths[1:], 1):
             need, host_need = need + growth * self.carried, host_need + growth * self.sent
-            if _WASTE * need > room or host_need > host_room:
+            if PASSING_WASTE * need > room or host_need > host_room:
                 return count
         return len(batches)
 

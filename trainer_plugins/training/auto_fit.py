@@ -34,8 +34,7 @@ class AutoFit:
         """`is_limit` says that the user has set the budget. Otherwise it is what the card has, less a margin."""
         assert run.placement.offload
         self.run, self._choices, self._budget = run, choices, budget
-        self.interleaves = True  # whether a round may have several micro-batches
-        self._counts_on_rounds = False  # whether the choice would be another without that
+        self._counts_on_rounds = False  # whether the choice would be another if micro-batches could not share a round
         self._is_limit = is_limit
         self._other_models = trainers.other_models(trainer)
         self._safest = self._chosen = run.placement.offload
@@ -46,11 +45,6 @@ class AutoFit:
         self._is_in_step = self._is_evaluating = False
         run.until_the_end.wrap(trainer, "evaluation_loop", self._evaluation_loop)
         run.until_the_end.wrap(trainer, "prediction_step", self._prediction_step)
-
-    @property
-    def is_measuring(self) -> bool:
-        """Whether the step under way is measured, for which its micro-batches have to run one after the other."""
-        return self._is_in_step and self._fitting is None
 
     def before_step(self, args: Arguments) -> None:
         count = args.gradient_accumulation_steps
@@ -65,7 +59,8 @@ class AutoFit:
         is_interrupted = may_need_room and any(collectives.of_all_ranks(self._lookahead.ends_within(count)))
         self._move(self._safest if is_interrupted else self._chosen)
         self.run.prepare()
-        if self._fitting is None:
+        self.run.is_being_measured = self._fitting is None
+        if self.run.is_being_measured:
             self._batch, self._saved = batch, 0
             gc.collect()  # or an earlier model's remains would count
             devices.restart_peak()
@@ -75,8 +70,8 @@ class AutoFit:
             self._saved = max(self._saved, self.run.activations.take_sent_bytes())
 
     def after_step(self, args: Arguments) -> None:
-        was_measuring, self._is_in_step = self.is_measuring, False
-        if was_measuring:
+        was_measured, self.run.is_being_measured, self._is_in_step = self.run.is_being_measured, False, False
+        if was_measured:
             self._choose(args)
 
     def after_training(self) -> None:
@@ -103,7 +98,7 @@ class AutoFit:
     def _still_fits(self, batch: Batch, fitting: Fitting) -> bool:
         if self.run.step and self.run.step.blueprint.is_outdated():
             return False
-        if self._counts_on_rounds and not self.interleaves:
+        if self._counts_on_rounds and self.run.keeps_stock_order:
             return False
         if self._chosen == self._safest:  # no placement makes more room, and a longer batch frees none
             return True
@@ -120,12 +115,12 @@ class AutoFit:
     def _choose(self, args: Arguments) -> None:
         planned = self.run.prepare().blueprint.plan
         host_room = host_limits.memory().available // host_limits.local_ranks() + footprint.peak(planned).host
-        own = self._measure(args), self._budget - self._excess, host_room, self.interleaves
-        measurements, budgets, host_rooms, interleaving = zip(*collectives.of_all_ranks(own), strict=True)
+        own = self._measure(args), self._budget - self._excess, host_room
+        measurements, budgets, host_rooms = zip(*collectives.of_all_ranks(own), strict=True)
         measured = max(measurements, key=lambda one: one.others + one.working + one.saved)
         self._fitting, self._known_to_fit = Fitting(planned, measured, min(budgets)), measured.batch
         chosen = one_by_one = self._fitting.fastest(self._choices, min(host_rooms), interleaves=False)
-        if all(interleaving) and args.gradient_accumulation_steps > 1:
+        if not self.run.keeps_stock_order and args.gradient_accumulation_steps > 1:
             chosen = self._fitting.fastest(self._choices, min(host_rooms), interleaves=True)
         self._counts_on_rounds = chosen != one_by_one
         self._chosen = chosen or self._safest
