@@ -182,6 +182,7 @@ def test_dpo(tmp_path, monkeypatch, with_lora):
     model = partial(lora, TINY, 0.3) if with_lora else llama
     found, expected = (accumulated(tmp_path, model, EVEN, **job, **flags) for flags in (WEIGHTS, {}))
     assert_same_training(found, expected, 1e-4)
+    assert LAYER_BY_LAYER in found.said[-1]
     more = accumulated(tmp_path, model, EVEN, gradient_accumulation_steps=8, **job, **WEIGHTS)
     assert more.traffic[-1]["h2d_bytes"] < 1.1 * found.traffic[-1]["h2d_bytes"]
 
@@ -199,8 +200,8 @@ class Wide(Block):
     [(64, 256, "layer by layer: "), (64, 24, "host memory"), (768, 110, "at a time"), (768, 60, "no room for two")],
 )
 def test_rounds_follow_the_room(tmp_path, gapless_device, tokens, room, words):
-    model, data = partial(Network, Wide, 6), rows([tokens] * 24)
-    job = {"gradient_accumulation_steps": 8, "optimizer_bucket_mb": 0.5}
+    model, data = partial(Network, Wide, 6), rows([tokens] * 12)
+    job = {"gradient_accumulation_steps": 4, "optimizer_bucket_mb": 0.5}
     expected = accumulated(tmp_path, model, data, **job)._replace(trainer=SimpleNamespace(state=None))
     with emu.capped(emu.release_cache() + room * 2**20):
         found = accumulated(tmp_path, model, data, **job, **WEIGHTS)

@@ -1,6 +1,7 @@
 """What one step's micro-batches run in, and the checks that a trial and a round have in common."""
 
 import sys
+from collections.abc import Iterable
 from types import FrameType
 
 from paddle.nn import Layer
@@ -47,8 +48,9 @@ class Setting:
 class Shared:
     """The state of a setting at one moment."""
 
-    def __init__(self, setting: Setting) -> None:
-        self.named, self._attributes = Named(setting.reach), Attributes(setting.trainer, setting.reach.layers)
+    def __init__(self, setting: Setting, ignored: Iterable[str] = ()) -> None:
+        """`ignored` are names of attributes."""
+        self.named, self._attributes = Named(setting.reach), Attributes(setting.trainer, setting.reach.layers, ignored)
 
     def change(self) -> str | None:
         return self.named.change() or self._attributes.change()

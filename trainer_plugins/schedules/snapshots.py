@@ -37,7 +37,8 @@ def _are_identical(now: Iterable[object], before: list[object]) -> bool:
 class Attributes:
     """Those of the trainer and of every layer, which is where Paddle's and the trainers' own code keeps things."""
 
-    def __init__(self, trainer: AnyTrainer, found: list[Layer]) -> None:
+    def __init__(self, trainer: AnyTrainer, found: list[Layer], ignored: Iterable[str]) -> None:
+        self._ignored = loops.TALLIES | layers.BOOKKEEPING | set(ignored)
         self._owners = [trainer, *(layer for layer in found for _ in range(2))]
         self._tables = [vars(trainer), *(table for layer in found for table in layers.attribute_tables(layer))]
         self._copies = [dict(dict.items(table)) for table in self._tables]
@@ -61,7 +62,7 @@ class Attributes:
         for number, (table, before) in enumerate(zip(self._tables, self._copies, strict=True)):
             if not _are_identical(dict.values(table), list(before.values())):
                 now, then = unpatched(dict(dict.items(table))), unpatched(before)
-                names = sorted((now.keys() | then.keys()) - loops.TALLIES - layers.BOOKKEEPING)
+                names = sorted((now.keys() | then.keys()) - self._ignored)
                 found += [(number, one) for one in names if not _is_same(now.get(one, _ABSENT), then.get(one, _ABSENT))]
         return found
 

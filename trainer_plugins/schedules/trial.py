@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from trainer_plugins.compat.paddle import devices, generators, tensors
+from trainer_plugins.compat.paddle import devices, generators, layers, tensors
 from trainer_plugins.compat.paddle.generators import Draw
 from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.hooks import backward
@@ -55,7 +55,7 @@ class Trial(Conductor):
 
     def arrive(self, stop: Stop) -> None:
         # What is set before the first stop, as `model.train()` does, is set in stock's order in a round too.
-        self._shared = self._shared or Shared(self._setting)
+        self._shared = self._shared or Shared(self._setting, ignored=layers.SWITCHES)
         absent = [group for group in stop.groups if not group.is_present]
         trained = [tensor for group in absent for tensor in group.tensors if not tensor.stop_gradient]
         self._gradients = max(self._gradients, 4 * sum(map(tensors.count, trained)))

@@ -109,9 +109,8 @@ def _noting(method: Callable[..., Any]) -> Callable[..., Any]:
     def noting(table: "_Watched", *args: Any) -> Any:
         frame = sys._getframe(1)
         is_listing = frame.f_code.co_name == names.OPTIMIZER_STATE_DICT and callers.in_framework(frame)
-        is_ours = is_listing or frame.f_globals is globals()
-        if not is_ours:
-            table.is_used = True
+        if frame.f_globals is not globals():
+            table.is_used |= not is_listing
             table.before_use()
         return method(table, *args)
 
