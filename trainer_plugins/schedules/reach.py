@@ -14,11 +14,22 @@ import re
 import sys
 import sysconfig
 import typing
-from collections import UserDict, deque
+from collections import UserDict, deque, namedtuple
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import PurePath
-from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 import numpy as np
@@ -34,11 +45,15 @@ from trainer_plugins.schedules import reading
 
 _MOST_ITEMS, _LARGEST_ARRAY = 20_000, 1 << 20  # they are compared whenever a micro-batch stops
 _LIBRARIES = frozenset((*sys.stdlib_module_names, "numpy", "einops", "trainer_plugins"))
+_FINDS_BUFFERS = frozenset(("getattr", "buffers", "named_buffers", "_buffers", "state_dict"))
+_RANDOM = ("random", "numpy.random")
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _CONTAINERS = (dict, list, set, deque)
 _CONSTANT = (
     *(type(None), type(...), int, float, complex, str, bytes, range, slice, frozenset, enum.Enum, PurePath, re.Pattern),
     *(np.generic, np.dtype, np.ufunc, type(np.sum), paddle.dtype, paddle.base.core.Place, logging.Logger),
+    # The members of a class that is written in C, and a named tuple's fields. Any state is in the instances.
+    *(WrapperDescriptorType, MethodDescriptorType, GetSetDescriptorType, type(vars(namedtuple("One", "one"))["one"])),
 )
 _PLAIN_BASES = (object, abc.ABC, typing.Generic, SimpleNamespace, argparse.Namespace, UserDict, tuple, *_CONTAINERS)
 _ENTRIES = ("training_step", "forward", "backward", "train", "__call__", "__enter__", "__exit__", "__getattr__")
@@ -66,6 +81,7 @@ class Reach:
         self._trainer, self._items = trainer, 0
         self._named: set[str] = set()  # by the user's code
         self._called: set[str] = set(_ENTRIES)  # by any code
+        self._stock_code: list[CodeType] = []
         self._seen: dict[int, object] = {}
         self._owners: list[tuple[object, Mapping[str, object], set[str]]] = []  # with the names not yet followed
         self._waiting: list[tuple[object, str]] = [(trainer, "the trainer"), (model, "the model")]
@@ -73,6 +89,7 @@ class Reach:
             while self._waiting:
                 self._visit(*self._waiting.pop())
             self._follow_names()
+        self._watch_written_buffers()
 
     def _visit(self, value: Any, name: str) -> None:
         kind = type(value)
@@ -99,6 +116,8 @@ class Reach:
         elif issubclass(kind, type):
             self._visit_class(value)
         elif issubclass(kind, ModuleType):
+            if value.__name__ in _RANDOM:
+                raise Doubt(f"your code uses {name}, which draws from Python's or NumPy's generator")
             if not (_is_library(value.__name__) or callers.is_framework(value.__name__)):
                 self._own(value, vars(value))
         elif issubclass(kind, np.ndarray):
@@ -146,12 +165,14 @@ class Reach:
             raise Doubt(f"{reading.title(code)} {found.hazard}")
         self._named |= found.names
         self._called |= found.names
-        self.sets_items |= found.sets_items
+        self.sets_items |= reading.sets_items(code)
         self.cells += cells
         self._add((*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()), code.co_name)
         self._waiting += [(cell.cell_contents, f"a variable of {code.co_name}") for cell in cells]
         self._waiting += [(sys.modules[name], name) for name in found.names if name in sys.modules]
         for name in found.names.intersection(namespace):
+            if hazard := _hazard_of_alias(namespace[name]):
+                raise Doubt(f"{reading.title(code)} {hazard}")
             self.bindings.append((namespace, name, None))
             self._waiting.append((namespace[name], name))
 
@@ -161,6 +182,7 @@ class Reach:
         if "random" in code.co_names and not _is_library(module, "paddle") and ".transformers." in module:
             raise Doubt(f"{reading.title(code)} draws from Python's or NumPy's generator")
         self._called.update(code.co_names)
+        self._stock_code.append(code)
         for helper in map(function.__globals__.get, code.co_names):
             if type(helper) is FunctionType and not helper.__code__.co_filename.startswith((*_INSTALLED, "<frozen")):
                 self._waiting.append((helper, helper.__name__))
@@ -181,8 +203,10 @@ class Reach:
         if value is self._trainer:
             self._own(value, unpatched(vars(value)))
         elif hasattr(value, "__dict__") and (callers.is_framework(kind.__module__) or issubclass(kind, UserDict)):
-            # Its methods, which are not read, may change any of its attributes.
-            self.containers += [vars(value), *(one for one in vars(value).values() if type(one) in _CONTAINERS)]
+            # Its methods, which are not read, may change any of its attributes. A tokenizer's only fill caches, as the
+            # loader's thread calls them, and its vocabulary is too large to compare.
+            if not any("Tokenizer" in base.__name__ for base in kind.__mro__):
+                self.containers += [vars(value), *(one for one in vars(value).values() if type(one) in _CONTAINERS)]
             self._own(value, vars(value))
         elif hasattr(value, "__dict__"):
             self._own(value, vars(value))
@@ -206,9 +230,27 @@ class Reach:
                     if not (is_code or isinstance(owner, Layer)):
                         self.bindings.append((vars(owner), name, owner))
 
+    def _watch_written_buffers(self) -> None:
+        """Those that the user's code gets at without their names, or stock code writes to, as ERNIE's experts do."""
+        found = [one for layer in self.layers for one in layers.named_buffers(layer) if id(one[1]) not in self._seen]
+        names = {name for name, _ in found}
+        if not (self.sets_items and self._named & _FINDS_BUFFERS):
+            naming = [code for code in self._stock_code if not names.isdisjoint(code.co_names)]
+            names &= {name for code in naming if reading.sets_items(code) for name in code.co_names}
+        self.tensors += [buffer for name, buffer in found if name in names]
+        self.sets_items |= bool(names)
+
 
 def _is_library(module: str | None, *packages: str) -> bool:
     return (module or "").partition(".")[0] in (packages or _LIBRARIES)
+
+
+def _hazard_of_alias(value: object) -> str | None:
+    """A library's function is known by its name alone, and may have been imported under another."""
+    if not (type(value) is FunctionType or type(value) is BuiltinFunctionType):
+        return None
+    is_unread = _is_library(value.__module__) or callers.is_framework(value.__module__ or "")
+    return reading.hazard_of(value.__name__) if is_unread else None
 
 
 def _hides_state(base: type) -> bool:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 # By the names that a function uses: those whose effect can be neither seen in time nor taken back.
 _HAZARDS = {
     "uses gradients": r"grad|main_grad|gradient|_grad_\w+|clear_grad\w*|retain_grads|optimizer|minimize",
-    "changes a tensor in place": r"[a-z]\w*[a-z0-9]_|assign|(batch|instance|spectral)_norm",
+    "changes a tensor in place": r"[a-z]\w*[a-z0-9]_|assign|increment|(batch|instance|spectral)_norm",
     "changes shared state": (
         r"setattr|delattr|__setattr__|__dict__|vars|globals|exec|open|environ|seed|(register|set|add_sub|add_par)_?\w+"
         r"|\w+_guard|saved_tensors_hooks|callback_handler|evaluate|predict|save|save_model|load"
@@ -29,6 +29,7 @@ _MUTATORS = frozenset(
     ("append", "extend", "insert", "update", "add", "pop", "popleft", "clear", "remove", "setdefault")
 )
 _CATCH_ALL = frozenset(("MemoryError", "OSError", "Exception", "BaseException"))
+_ITEM_WRITES = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
 _CONSTRUCTORS = ("__init__", "__post_init__")
 # All that a `training_step` needs in order to hand its loss back.
 _AFTER_BACKWARD = frozenset(
@@ -42,7 +43,6 @@ _AFTER_BACKWARD = frozenset(
 class Reading(NamedTuple):
     names: frozenset[str]  # of globals and attributes, its nested functions' included
     hazard: str | None
-    sets_items: bool
 
 
 @lru_cache(4096)
@@ -50,14 +50,23 @@ def read(code: CodeType, *, is_of_py_layer: bool) -> Reading:
     """A `PyLayer` may set attributes of its context. What its `backward` does comes too late to be taken back."""
     parts = list(_with_nested(code))
     names = frozenset(name for part in parts for name in _names(part))
-    sets_items = any(
-        one.opname in ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR") for part in parts for one in _listing(part)
-    )
     context = code.co_varnames[:1] if is_of_py_layer else ()
     hazard = next((found for part in parts for found in _hazards(part, context)), None)
-    if is_of_py_layer and code.co_name == "backward" and (sets_items or names & _MUTATORS):
+    if is_of_py_layer and code.co_name == "backward" and (sets_items(code) or names & _MUTATORS):
         hazard = hazard or "may change shared state in the backward pass"
-    return Reading(names, hazard, sets_items)
+    return Reading(names, hazard)
+
+
+@lru_cache(4096)
+def sets_items(code: CodeType) -> bool:
+    return any(one.opname in _ITEM_WRITES for part in _with_nested(code) for one in _listing(part))
+
+
+@lru_cache(4096)
+def hazard_of(name: str) -> str | None:
+    """What a function may do that uses this name."""
+    found = (f"{hazard} ({name})" for hazard, pattern in _HAZARDS.items() if re.fullmatch(pattern, name))
+    return None if _HARMLESS.fullmatch(name) else next(found, None)
 
 
 def acts_afterwards(frame: FrameType) -> bool:
@@ -66,7 +75,7 @@ def acts_afterwards(frame: FrameType) -> bool:
         if one.offset > frame.f_lasti and (
             (one.opcode in dis.hasname and one.argval not in _AFTER_BACKWARD)
             or (one.opcode in dis.hasjrel + dis.hasjabs and one.argval <= frame.f_lasti)
-            or one.opname in ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR", "CALL_FUNCTION_EX")
+            or one.opname in (*_ITEM_WRITES, "CALL_FUNCTION_EX")
         ):
             return True
     return False
@@ -110,7 +119,4 @@ def _hazards(code: CodeType, context: tuple[str, ...]) -> Iterator[str]:
             yield "would catch a lack of memory that stock's order does not have"
     if any(isinstance(keywords, tuple) and "out" in keywords for keywords in code.co_consts):
         yield "changes a tensor in place (out=)"
-    for name in _names(code):
-        for hazard, pattern in _HAZARDS.items():
-            if re.fullmatch(pattern, name) and not _HARMLESS.fullmatch(name):
-                yield f"{hazard} ({name})"
+    yield from filter(None, map(hazard_of, _names(code)))

@@ -63,6 +63,11 @@ def attribute_tables(layer: Layer) -> tuple[dict[str, Any], dict[str, Any]]:
     return vars(layer), layer._buffers
 
 
+def named_buffers(layer: Layer) -> list[tuple[str, Tensor]]:
+    """Its own. No keeper hears of it."""
+    return [(name, buffer) for name, buffer in dict.items(layer._buffers) if isinstance(buffer, Tensor)]
+
+
 def own_attributes(layer: Layer) -> dict[str, Any]:
     """All that `layer.name` can find, sublayers aside, without our patches. No keeper hears of it."""
     own = _attributes_of_every_layer()
