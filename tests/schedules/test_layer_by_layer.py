@@ -1,5 +1,9 @@
 """Ordinary recipes fetch each layer once a step, and train as under stock."""
 
+import gc
+import json
+from collections import namedtuple
+from collections.abc import Mapping
 from functools import partial
 from types import SimpleNamespace
 
@@ -9,6 +13,7 @@ import pytest
 from paddle import nn
 from paddle.distributed import fleet
 from paddlenlp.trainer import Trainer as StockTrainer
+from paddlenlp.transformers import GPTTokenizer
 from paddlenlp.trl import DPOTrainer
 
 import trainer_plugins
@@ -40,6 +45,15 @@ class Weighted(trainer_plugins.Trainer):
         return 2 * super().training_step(model, inputs)
 
 
+Scored = namedtuple("Scored", "loss weight")
+
+
+class Configured(trainer_plugins.Trainer):
+    def compute_loss(self, model, inputs):
+        scored = Scored(model(**inputs)[0], (1 + self.state.global_step) / model.config.vocab_size)
+        return scored.loss * scored.weight * self.args.gradient_accumulation_steps
+
+
 class Routed(nn.Layer):
     """Each micro-batch uses experts of its own, in an order of its own."""
 
@@ -62,6 +76,7 @@ RECIPES = {
     "lora with dropout, recomputed": (partial(lora, THREE, 0.3), {"recompute": True}),
     "lora with dropout, reentrant": (partial(lora, THREE, 0.3, recompute_use_reentrant=True), {"recompute": True}),
     "subclass": (partial(llama, THREE), {"trainer_class": Weighted}),
+    "subclass that reads its settings": (partial(llama, THREE), {"trainer_class": Configured}),
     "experts": (partial(Network, Routed, 3), {}),
     "weights read outside their layers": (models.Experts, {}),
     "evaluation": (partial(llama, THREE), {"evaluation_strategy": "steps", "eval_steps": 1}),
@@ -126,6 +141,69 @@ def test_fp16_skips_the_steps_that_stock_order_skips(tmp_path, master):
     assert LAYER_BY_LAYER in found.said[-1] and "on_substep_end" in in_order.said[-1]
     assert_same_training(found, in_order, 1e-6)
     assert 2.0**10 < float(found.trainer.scaler._scale) == float(in_order.trainer.scaler._scale) < 2.0**21
+
+
+def test_a_step_leaves_nothing_on_the_device_for_the_garbage_collector(tmp_path):
+    def load_ahead(trainer):
+        batches = list(trainer.get_train_dataloader())
+        trainer.get_train_dataloader = lambda: batches
+
+    live = []
+    watch = Calls(on_step_end=lambda **_: live.append(emu.live_bytes()))
+    gc.disable()
+    try:
+        found = accumulated(tmp_path, llama, EVEN, [watch], load_ahead, max_steps=5, **STREAMED)
+    finally:
+        gc.enable()
+    assert LAYER_BY_LAYER in found.said[-1]
+    assert live[4] == live[2]
+
+
+class ReadOnly(Mapping):
+    def __init__(self, items):
+        self._items = items
+
+    def __getitem__(self, key):
+        return self._items[key]
+
+    def __iter__(self):
+        return iter(self._items)
+
+    def __len__(self):
+        return len(self._items)
+
+
+def test_batches_that_cannot_be_copied_keep_stock_order(tmp_path):
+    def prepare(trainer):
+        load = trainer.get_train_dataloader
+        trainer.get_train_dataloader = lambda: list(map(ReadOnly, load()))
+
+    found = accumulated(tmp_path, llama, UNEVEN, prepare=prepare, **WEIGHTS)
+    assert_same_training(found, accumulated(tmp_path, llama, UNEVEN, prepare=prepare))
+    assert "a batch holds a ReadOnly" in found.said[-1]
+
+
+class Padded(trainer_plugins.Trainer):
+    def compute_loss(self, model, inputs):
+        return model(**inputs)[0] * (inputs["labels"] != self.tokenizer.pad_token_id).astype("float32").mean()
+
+
+def test_the_loader_may_fill_the_cache_of_a_tokenizer_that_the_loss_reads(tmp_path):
+    def prepare(trainer):
+        def collate(batch):
+            tokenizer.tokenize(str(100 + len(tokenizer.cache)))
+            return stock_collate(batch)
+
+        stock_collate, tokenizer = trainer.data_collator, GPTTokenizer(tmp_path / "vocab", tmp_path / "merges")
+        trainer.tokenizer, trainer.data_collator = tokenizer, collate
+
+    (tmp_path / "vocab").write_text(json.dumps({word: n for n, word in enumerate([*"0123456789", "<|endoftext|>"])}))
+    (tmp_path / "merges").write_text("")
+    job = {"trainer_class": Padded, "prepare": prepare}
+    found = accumulated(tmp_path, llama, EVEN, **job, **WEIGHTS)
+    assert_same_training(found, accumulated(tmp_path, llama, EVEN, **job))
+    assert LAYER_BY_LAYER in found.said[-1], found.said
+    assert len(found.trainer.tokenizer.cache) >= 12
 
 
 class Stream(paddle.io.IterableDataset):

@@ -9,7 +9,10 @@ import paddle
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from numpy import random as numpys
 from paddle import nn
+from paddle import seed as start_again
+from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from paddle.distributed.fleet.utils import recompute
 
 import trainer_plugins
@@ -50,6 +53,46 @@ class Noise(Plain):
 class PythonNoise(Plain):
     def habit(self, hidden):
         return hidden * (1 + 0.1 * random.random())
+
+
+class NoiseByAnotherName(Plain):
+    def habit(self, hidden):
+        return hidden * (1 + 0.1 * numpys.rand())
+
+
+class SeedsByAnotherName(Plain):
+    def habit(self, hidden):
+        start_again(hidden.shape[1])
+        return hidden
+
+
+class TrackedDropout(Plain):
+    def habit(self, hidden):
+        with get_rng_state_tracker().rng_state("global_seed"):
+            return nn.functional.dropout(hidden, 0.3)
+
+
+class WaitsInTheTracker(Plain):
+    def forward(self, hidden, is_on):
+        with get_rng_state_tracker().rng_state("global_seed"):
+            hidden = super().forward(hidden, is_on)
+        return nn.functional.dropout(hidden, 0.3)
+
+
+class Increments(Plain):
+    def habit(self, hidden):
+        return hidden * (1 + 0.1 * paddle.increment(BOARD["one"]).clone())
+
+
+class UnnamedBuffer(Plain):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean_0", paddle.zeros([64]))
+
+    def habit(self, hidden):
+        mean = getattr(self, f"mean_{hidden.ndim - 3}")
+        mean[:] = 0.5 * mean + hidden.detach().mean([0, 1])
+        return hidden + mean.clone()
 
 
 class Statistics(Plain):
@@ -220,6 +263,7 @@ def halving(model, **_):
 
 BLOCKS = [Plain, Skipped, Dropout, DropoutOfSomeTokens, Noise, PythonNoise, Statistics, Attribute, Global, SharedDict]
 BLOCKS += [SharedList, SharedArray, SharedTensor, Iterator, InTheBackwardPass, GradientHook]
+BLOCKS += [NoiseByAnotherName, SeedsByAnotherName, TrackedDropout, WaitsInTheTracker, Increments, UnnamedBuffer]
 TRAINERS = {kind.__name__: {"trainer_class": kind} for kind in (ClipsEach, Repeats, Remembers, Lends, Told)}
 TRAINERS["callback"] = {"callbacks": [Calls(on_substep_end=halving)]}
 
@@ -228,7 +272,7 @@ def compared(folder, blocks, rare, *, is_late, reentrant=None, flags=STREAMED, *
     def run(**flags):
         global latest
         BOARD.clear()
-        BOARD.update(lengths=[], array=np.zeros(1), tensor=paddle.zeros([64]), told=1.0)
+        BOARD.update(lengths=[], array=np.zeros(1), tensor=paddle.zeros([64]), one=paddle.zeros([1]), told=1.0)
         BOARD.update({"counter": itertools.count()} if Iterator in blocks else {})
         Attribute.count, latest = 0, 1.0
         return accumulated(folder, partial(Unusual, blocks, is_late=is_late, reentrant=reentrant), data, **job, **flags)
@@ -245,7 +289,7 @@ def compared(folder, blocks, rare, *, is_late, reentrant=None, flags=STREAMED, *
 @pytest.mark.parametrize("block", BLOCKS, ids=lambda block: block.__name__)
 def test_each_habit_of_a_layer(tmp_path, block, is_late):
     said = compared(tmp_path, [block, Plain, block], [5, 6, 9], is_late=is_late)
-    if block in (Plain, Skipped) or (block is Dropout and not is_late):
+    if block in (Plain, Skipped, WaitsInTheTracker) or (block is Dropout and not is_late):
         assert LAYER_BY_LAYER in said[-1]
     elif block not in (Dropout, DropoutOfSomeTokens, Noise):
         assert "one after the other" in said[-1]

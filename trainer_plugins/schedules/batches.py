@@ -1,6 +1,7 @@
 """A micro-batch that waits for the others of its step."""
 
 import copy
+from collections import UserDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -36,7 +37,7 @@ def _copied(value: Any) -> Any:
         return value.clone()
     if isinstance(value, np.ndarray):
         return value.copy()
-    if isinstance(value, Mapping):
+    if isinstance(value, dict | UserDict):  # a copy of any other mapping might share its items with it
         twin: Any = copy.copy(value)
         twin.update({key: _copied(item) for key, item in value.items()})
         return twin

@@ -36,6 +36,7 @@ class Round:
         self._setting, self._batches = setting, batches
         self.setback: BaseException | None = None  # why not all were admitted
         self._shared, self._outside = Shared(setting), Ambient.now()
+        self._usual_slots = setting.generators.slots()
         self._starts = forecast.starts([batch.dimensions for batch in batches], setting.generators)
         self._end = self._starts[0]  # of the last that was admitted
         self._admitted, self._forecast = 0, forecast
@@ -47,8 +48,12 @@ class Round:
 
     def run(self) -> list[Any]:
         """Returns the losses of those that have been admitted, whose gradients are then added."""
-        turns.taking(hook_errors.delivering, self._run)
-        return [strand.result for strand in self._strands[: self._admitted]]
+        try:
+            turns.taking(hook_errors.delivering, self._run)
+            return [strand.result for strand in self._strands[: self._admitted]]
+        finally:  # strands refer to the round, and the cycle would keep the batches on the device
+            self._strands.clear()
+            self._draws.clear()
 
     def _run(self) -> None:
         waves, patches = Waves(self._strands, self._send_gradients), Patches()
@@ -76,6 +81,7 @@ class Round:
         finally:
             for residency in self._setting.residencies:
                 residency.end_micro_batch()
+            conductor.set(None)  # the strand owns this context, so that would be a cycle too
 
     def _admit(self, number: int) -> None:
         """See Note [Admitting a micro-batch]. From here on, `_starts` has the state at which it has to end."""
@@ -120,10 +126,12 @@ class Round:
                 lane.gradients.send_round()
 
     def _set_paddle_aside(self) -> Callable[[], None]:
-        own, states = Ambient.now(), self._setting.generators.states()
+        own, slots = Ambient.now(), self._setting.generators.slots()
         self._outside.restore()
-        return partial(self._put_paddle_back, own, states)
+        self._setting.generators.use(self._usual_slots)
+        return partial(self._put_paddle_back, own, self._setting.generators.states(), slots)
 
-    def _put_paddle_back(self, own: Ambient, states: States) -> None:
+    def _put_paddle_back(self, own: Ambient, states: States, slots: list[int]) -> None:
         own.restore()
         self._setting.generators.set(states)
+        self._setting.generators.use(slots)

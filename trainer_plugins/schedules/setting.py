@@ -7,7 +7,7 @@ from types import FrameType
 from paddle.nn import Layer
 
 from trainer_plugins.compat.paddle import ambient, callers
-from trainer_plugins.compat.paddle.generators import Generators
+from trainer_plugins.compat.paddle.generators import Generators, Tracked
 from trainer_plugins.compat.trainers import loops
 from trainer_plugins.compat.trainers.trainer_types import AnyTrainer
 from trainer_plugins.hooks import gradient_hooks, saved_hooks
@@ -51,13 +51,17 @@ class Shared:
     def __init__(self, setting: Setting, ignored: Iterable[str] = ()) -> None:
         """`ignored` are names of attributes."""
         self.named, self._attributes = Named(setting.reach), Attributes(setting.trainer, setting.reach.layers, ignored)
+        self._tracked = Tracked()
 
     def change(self) -> str | None:
+        if self._tracked.have_moved():
+            return "a random state of fleet's tracker"
         return self.named.change() or self._attributes.change()
 
     def restore(self) -> None:
         self.named.restore()
         self._attributes.restore()
+        self._tracked.restore()
 
 
 def acts_after_backward() -> str | None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle import _C_ops
 from paddle.base import core
+from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 from trainer_plugins.compat.paddle import devices
 from trainer_plugins.compat.paddle.tensors import Tensor
@@ -34,9 +35,31 @@ class Generators:
         for generator, state in zip(self._all, states, strict=True):
             generator.set_state(state)
 
+    def slots(self) -> list[int]:
+        """A generator has several states, of which one is in use. Fleet's tracker switches between them."""
+        return [generator.get_state_index() for generator in self._all]
+
+    def use(self, slots: list[int]) -> None:
+        for generator, slot in zip(self._all, slots, strict=True):
+            generator.set_state_index(slot)
+
 
 def are_equal(first: States, second: States) -> bool:
     return all(one.__getstate__() == other.__getstate__() for one, other in zip(first, second, strict=True))
+
+
+class Tracked:
+    """The named states of fleet's tracker, at one moment. GPT's dropout, for one, draws from those."""
+
+    def __init__(self) -> None:
+        self._states: dict[str, States] = dict(get_rng_state_tracker().get_states_tracker())
+
+    def have_moved(self) -> bool:
+        now = get_rng_state_tracker().get_states_tracker()
+        return now.keys() != self._states.keys() or not all(are_equal(now[name], self._states[name]) for name in now)
+
+    def restore(self) -> None:
+        get_rng_state_tracker().set_states_tracker(dict(self._states))
 
 
 class Draw(NamedTuple):
