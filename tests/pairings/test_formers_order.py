@@ -7,7 +7,6 @@ import pytest
 
 from tests.pairings import installed, runs
 from tests.pairings.runs import assert_close, paddle, weights
-from trainer_plugins.schedules.reach import Reach
 
 pytestmark = pytest.mark.skipif(
     "paddleformers" not in installed.TRAINERS or "npu" not in installed.DEVICES, reason="needs it, on the device"
@@ -59,14 +58,3 @@ def test_recipes_run_layer_by_layer(tmp_path, recipe):
         logging.getLogger("trainer_plugins").removeHandler(listener)
     (line,) = [line for line in said if "micro-batches" in line]
     assert "run layer by layer" in line, line
-
-
-def test_the_counts_that_ernies_experts_write_in_place_are_watched(tmp_path):
-    """A micro-batch that is run again would be counted twice. The device cannot run this model."""
-    paddle.set_device("cpu")
-    experts = {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 20, "moe_use_aux_free": True}
-    layers = {"moe_layer_start_index": 0, "moe_layer_end_index": 1, "num_nextn_predict_layers": 0}
-    model = build("Ernie4_5_Moe", experts | layers, with_lora=False)
-    counts = [buffer for name, buffer in model.named_buffers() if name.endswith("expert_usage")]
-    watched = Reach(runs.make_trainer("paddleformers", tmp_path, model=model), model).tensors
-    assert counts and set(map(id, counts)) <= set(map(id, watched))

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from numpy import random as numpys
+from paddle import increment as count_up
 from paddle import nn
-from paddle import seed as start_again
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from paddle.distributed.fleet.utils import recompute
 
@@ -60,10 +60,9 @@ class NoiseByAnotherName(Plain):
         return hidden * (1 + 0.1 * numpys.rand())
 
 
-class SeedsByAnotherName(Plain):
+class CountsByAnotherName(Plain):
     def habit(self, hidden):
-        start_again(hidden.shape[1])
-        return hidden
+        return hidden * (1 + 0.1 * count_up(BOARD["one"]).clone())
 
 
 class TrackedDropout(Plain):
@@ -87,10 +86,10 @@ class Increments(Plain):
 class UnnamedBuffer(Plain):
     def __init__(self):
         super().__init__()
-        self.register_buffer("mean_0", paddle.zeros([64]))
+        self.register_buffer("mean0", paddle.zeros([64]))
 
     def habit(self, hidden):
-        mean = getattr(self, f"mean_{hidden.ndim - 3}")
+        mean = getattr(self, f"mean{hidden.ndim - 3}")
         mean[:] = 0.5 * mean + hidden.detach().mean([0, 1])
         return hidden + mean.clone()
 
@@ -263,7 +262,7 @@ def halving(model, **_):
 
 BLOCKS = [Plain, Skipped, Dropout, DropoutOfSomeTokens, Noise, PythonNoise, Statistics, Attribute, Global, SharedDict]
 BLOCKS += [SharedList, SharedArray, SharedTensor, Iterator, InTheBackwardPass, GradientHook]
-BLOCKS += [NoiseByAnotherName, SeedsByAnotherName, TrackedDropout, WaitsInTheTracker, Increments, UnnamedBuffer]
+BLOCKS += [NoiseByAnotherName, CountsByAnotherName, TrackedDropout, WaitsInTheTracker, Increments, UnnamedBuffer]
 TRAINERS = {kind.__name__: {"trainer_class": kind} for kind in (ClipsEach, Repeats, Remembers, Lends, Told)}
 TRAINERS["callback"] = {"callbacks": [Calls(on_substep_end=halving)]}
 
