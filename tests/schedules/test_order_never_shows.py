@@ -71,13 +71,6 @@ class TrackedDropout(Plain):
             return nn.functional.dropout(hidden, 0.3)
 
 
-class WaitsInTheTracker(Plain):
-    def forward(self, hidden, is_on):
-        with get_rng_state_tracker().rng_state("global_seed"):
-            hidden = super().forward(hidden, is_on)
-        return nn.functional.dropout(hidden, 0.3)
-
-
 class Increments(Plain):
     def habit(self, hidden):
         return hidden * (1 + 0.1 * paddle.increment(BOARD["one"]).clone())
@@ -262,7 +255,7 @@ def halving(model, **_):
 
 BLOCKS = [Plain, Skipped, Dropout, DropoutOfSomeTokens, Noise, PythonNoise, Statistics, Attribute, Global, SharedDict]
 BLOCKS += [SharedList, SharedArray, SharedTensor, Iterator, InTheBackwardPass, GradientHook]
-BLOCKS += [NoiseByAnotherName, CountsByAnotherName, TrackedDropout, WaitsInTheTracker, Increments, UnnamedBuffer]
+BLOCKS += [NoiseByAnotherName, CountsByAnotherName, TrackedDropout, Increments, UnnamedBuffer]
 TRAINERS = {kind.__name__: {"trainer_class": kind} for kind in (ClipsEach, Repeats, Remembers, Lends, Told)}
 TRAINERS["callback"] = {"callbacks": [Calls(on_substep_end=halving)]}
 
@@ -288,7 +281,7 @@ def compared(folder, blocks, rare, *, is_late, reentrant=None, flags=STREAMED, *
 @pytest.mark.parametrize("block", BLOCKS, ids=lambda block: block.__name__)
 def test_each_habit_of_a_layer(tmp_path, block, is_late):
     said = compared(tmp_path, [block, Plain, block], [5, 6, 9], is_late=is_late)
-    if block in (Plain, Skipped, WaitsInTheTracker) or (block is Dropout and not is_late):
+    if block in (Plain, Skipped) or (block is Dropout and not is_late):
         assert LAYER_BY_LAYER in said[-1]
     elif block not in (Dropout, DropoutOfSomeTokens, Noise):
         assert "one after the other" in said[-1]
@@ -334,3 +327,16 @@ def test_an_error_in_one_micro_batch_leaves_paddle_as_it_was(tmp_path, rare, err
     assert paddle.matmul(paddle.ones([2, 2]), paddle.ones([2, 2])).dtype == paddle.float32
     with paddle.autograd.saved_tensors_hooks(id, id):  # it raises if any are still in place
         pass
+
+
+class WaitsInTheTracker(Network):
+    def run(self, block, hidden):
+        with get_rng_state_tracker().rng_state("global_seed"):
+            hidden = block(hidden)
+        return nn.functional.dropout(hidden, 0.3)
+
+
+def test_a_micro_batch_may_wait_within_fleets_tracker(tmp_path):
+    found, expected = (accumulated(tmp_path, WaitsInTheTracker, rows([8] * 12), **flags) for flags in (STREAMED, {}))
+    assert_same_training(found, expected)
+    assert LAYER_BY_LAYER in found.said[-1]
