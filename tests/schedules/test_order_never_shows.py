@@ -9,7 +9,10 @@ import paddle
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from numpy import random as numpys
+from paddle import increment as count_up
 from paddle import nn
+from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from paddle.distributed.fleet.utils import recompute
 
 import trainer_plugins
@@ -50,6 +53,38 @@ class Noise(Plain):
 class PythonNoise(Plain):
     def habit(self, hidden):
         return hidden * (1 + 0.1 * random.random())
+
+
+class NoiseByAnotherName(Plain):
+    def habit(self, hidden):
+        return hidden * (1 + 0.1 * numpys.rand())
+
+
+class CountsByAnotherName(Plain):
+    def habit(self, hidden):
+        return hidden * (1 + 0.1 * count_up(BOARD["one"]).clone())
+
+
+class TrackedDropout(Plain):
+    def habit(self, hidden):
+        with get_rng_state_tracker().rng_state("global_seed"):
+            return nn.functional.dropout(hidden, 0.3)
+
+
+class Increments(Plain):
+    def habit(self, hidden):
+        return hidden * (1 + 0.1 * paddle.increment(BOARD["one"]).clone())
+
+
+class UnnamedBuffer(Plain):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean0", paddle.zeros([64]))
+
+    def habit(self, hidden):
+        mean = getattr(self, f"mean{hidden.ndim - 3}")
+        mean[:] = 0.5 * mean + hidden.detach().mean([0, 1])
+        return hidden + mean.clone()
 
 
 class Statistics(Plain):
@@ -220,6 +255,7 @@ def halving(model, **_):
 
 BLOCKS = [Plain, Skipped, Dropout, DropoutOfSomeTokens, Noise, PythonNoise, Statistics, Attribute, Global, SharedDict]
 BLOCKS += [SharedList, SharedArray, SharedTensor, Iterator, InTheBackwardPass, GradientHook]
+BLOCKS += [NoiseByAnotherName, CountsByAnotherName, TrackedDropout, Increments, UnnamedBuffer]
 TRAINERS = {kind.__name__: {"trainer_class": kind} for kind in (ClipsEach, Repeats, Remembers, Lends, Told)}
 TRAINERS["callback"] = {"callbacks": [Calls(on_substep_end=halving)]}
 
@@ -228,7 +264,7 @@ def compared(folder, blocks, rare, *, is_late, reentrant=None, flags=STREAMED, *
     def run(**flags):
         global latest
         BOARD.clear()
-        BOARD.update(lengths=[], array=np.zeros(1), tensor=paddle.zeros([64]), told=1.0)
+        BOARD.update(lengths=[], array=np.zeros(1), tensor=paddle.zeros([64]), one=paddle.zeros([1]), told=1.0)
         BOARD.update({"counter": itertools.count()} if Iterator in blocks else {})
         Attribute.count, latest = 0, 1.0
         return accumulated(folder, partial(Unusual, blocks, is_late=is_late, reentrant=reentrant), data, **job, **flags)
@@ -291,3 +327,16 @@ def test_an_error_in_one_micro_batch_leaves_paddle_as_it_was(tmp_path, rare, err
     assert paddle.matmul(paddle.ones([2, 2]), paddle.ones([2, 2])).dtype == paddle.float32
     with paddle.autograd.saved_tensors_hooks(id, id):  # it raises if any are still in place
         pass
+
+
+class WaitsInTheTracker(Network):
+    def run(self, block, hidden):
+        with get_rng_state_tracker().rng_state("global_seed"):
+            hidden = block(hidden)
+        return nn.functional.dropout(hidden, 0.3)
+
+
+def test_a_micro_batch_may_wait_within_fleets_tracker(tmp_path):
+    found, expected = (accumulated(tmp_path, WaitsInTheTracker, rows([8] * 12), **flags) for flags in (STREAMED, {}))
+    assert_same_training(found, expected)
+    assert LAYER_BY_LAYER in found.said[-1]
