@@ -141,6 +141,22 @@ class Iterator(Plain):
         return hidden * (1 + 0.1 * (next(BOARD["counter"]) % 3))
 
 
+class _Doubled(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(context, hidden):
+        context.factor = 2
+        return hidden * context.factor
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.factor
+
+
+class OwnOperator(Plain):
+    def habit(self, hidden):
+        return _Doubled.apply(hidden)
+
+
 class _Counted(paddle.autograd.PyLayer):
     @staticmethod
     def forward(context, hidden):
@@ -254,7 +270,7 @@ def halving(model, **_):
 
 
 BLOCKS = [Plain, Skipped, Dropout, DropoutOfSomeTokens, Noise, PythonNoise, Statistics, Attribute, Global, SharedDict]
-BLOCKS += [SharedList, SharedArray, SharedTensor, Iterator, InTheBackwardPass, GradientHook]
+BLOCKS += [SharedList, SharedArray, SharedTensor, Iterator, InTheBackwardPass, OwnOperator, GradientHook]
 BLOCKS += [NoiseByAnotherName, CountsByAnotherName, TrackedDropout, Increments, UnnamedBuffer]
 TRAINERS = {kind.__name__: {"trainer_class": kind} for kind in (ClipsEach, Repeats, Remembers, Lends, Told)}
 TRAINERS["callback"] = {"callbacks": [Calls(on_substep_end=halving)]}
@@ -281,7 +297,7 @@ def compared(folder, blocks, rare, *, is_late, reentrant=None, flags=STREAMED, *
 @pytest.mark.parametrize("block", BLOCKS, ids=lambda block: block.__name__)
 def test_each_habit_of_a_layer(tmp_path, block, is_late):
     said = compared(tmp_path, [block, Plain, block], [5, 6, 9], is_late=is_late)
-    if block in (Plain, Skipped) or (block is Dropout and not is_late):
+    if block in (Plain, Skipped, OwnOperator) or (block is Dropout and not is_late):
         assert LAYER_BY_LAYER in said[-1]
     elif block not in (Dropout, DropoutOfSomeTokens, Noise):
         assert "one after the other" in said[-1]

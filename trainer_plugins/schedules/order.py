@@ -88,6 +88,8 @@ class Order:
             setting = None if cause else Setting(self._trainer, model, step)
         except Doubt as doubt:
             cause = str(doubt)
+        except Exception as error:  # looking at the user's objects may run any code of theirs
+            cause = f"the objects that they use cannot be looked into ({error!r})"
         if cause := next(filter(None, step.exchange.of_all_ranks(cause)), None):
             return self._say_why(cause)
         if not self._run.is_being_measured:

@@ -105,7 +105,7 @@ class Reach:
         elif kind is MethodType:
             self._add((value.__func__, value.__self__), name)
         elif kind is BuiltinFunctionType:
-            self._add([value.__self__] * (not callers.is_framework(type(value.__self__).__module__)), name)
+            self._add([value.__self__] * (not callers.is_framework(_home(type(value.__self__)))), name)
         elif issubclass(kind, partial):
             if not _is_library(getattr(value.func, "__module__", ""), "trainer_plugins"):
                 self._add((value.func, *value.args, *value.keywords.values()), name)
@@ -140,9 +140,9 @@ class Reach:
         for base in kind.__mro__:
             if base is not kind:
                 self._add((base,), kind.__name__)
-            elif not _is_library(base.__module__):
+            elif not _is_library(_home(base)):
                 self._own(base, vars(base))
-        if not (_is_library(kind.__module__) or callers.is_framework(kind.__module__)):
+        if not (_is_library(_home(kind)) or callers.is_framework(_home(kind))):
             members = vars(kind)
             for name in ("forward", "backward") if issubclass(kind, PyLayer) else ():
                 if type(function := getattr(members.get(name), "__func__", None)) is FunctionType:
@@ -195,14 +195,14 @@ class Reach:
                 raise Doubt(f"your code uses {name}, which is too large to watch")
             self.containers += [value] * (not issubclass(kind, tuple))
             self._add(dict.values(value) if issubclass(kind, dict) else value, name)
-        elif _is_library(kind.__module__, "trainer_plugins", "typing", "functools"):
+        elif _is_library(_home(kind), "trainer_plugins", "typing", "functools"):
             return self._add([getattr(value, "__wrapped__", None)], name)
         elif not hasattr(value, "__dict__") or any(map(_hides_state, kind.__mro__)):
             raise Doubt(f"your code uses {name}, a {kind.__name__}, whose state cannot be watched")
         self._add((kind,), name)
         if value is self._trainer:
             self._own(value, unpatched(vars(value)))
-        elif hasattr(value, "__dict__") and (callers.is_framework(kind.__module__) or issubclass(kind, UserDict)):
+        elif hasattr(value, "__dict__") and (callers.is_framework(_home(kind)) or issubclass(kind, UserDict)):
             # Its methods, which are not read, may change any of its attributes. A tokenizer's only fill caches, as the
             # loader's thread calls them, and its vocabulary is too large to compare.
             if not any("Tokenizer" in base.__name__ for base in kind.__mro__):
@@ -255,8 +255,13 @@ def _hazard_of_alias(value: object) -> str | None:
 
 def _hides_state(base: type) -> bool:
     """As an iterator, a file or a queue does."""
-    is_known = base in _PLAIN_BASES or base.__module__.startswith(("collections.abc", "trainer_plugins"))
-    return _is_library(base.__module__) and not is_known
+    is_known = base in _PLAIN_BASES or _home(base).startswith(("collections.abc", "trainer_plugins"))
+    return _is_library(_home(base)) and not is_known
+
+
+def _home(kind: type) -> str:
+    """Its module. Some of the classes that Paddle's C++ defines name none."""
+    return getattr(kind, "__module__", "paddle")
 
 
 def _is_full(cell: CellType) -> bool:
