@@ -13,6 +13,7 @@ import logging
 import re
 import sys
 import sysconfig
+import types
 import typing
 from collections import UserDict, deque, namedtuple
 from collections.abc import Iterable, Mapping
@@ -50,6 +51,7 @@ _RANDOM = ("random", "numpy.random")
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _CONTAINERS = (dict, list, set, deque)
 _CONSTANT = (
+    *(types.ClassMethodDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType),
     *(type(None), type(...), int, float, complex, str, bytes, range, slice, frozenset, enum.Enum, PurePath, re.Pattern),
     *(np.generic, np.dtype, np.ufunc, type(np.sum), paddle.dtype, paddle.base.core.Place, logging.Logger),
     # The members of a class that is written in C, and a named tuple's fields. Any state is in the instances.
