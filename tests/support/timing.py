@@ -21,7 +21,7 @@ import paddle
 from paddlenlp.peft import LoRAConfig, LoRAModel
 
 from tests import emulated_device as emu
-from tests.support import DEEP, Calls, Tokens, default_dtype, llama, make_trainer
+from tests.support import DEEP, Calls, Tokens, default_dtype, llama, make_trainer, parameter_count
 from trainer_plugins import on_host
 from trainer_plugins.compat.paddle.collectives import Ranks, Task
 from trainer_plugins.kernels import threads
@@ -120,8 +120,11 @@ def _before_each_layer(model, change):
 
 
 def charge_activations(model, tokens):
-    """Four tokens leave next to none, so each layer saves as many bytes as a real batch would."""
-    size = int(ACTIVATION_BYTES * LAYER_PARAMETERS * tokens / TOKENS)
+    """Four tokens leave next to none, so each layer saves as many bytes as a real batch would.
+
+    That follows the layer's width, so that they are as many buckets as in a large model. Under 4 KiB they would stay.
+    """
+    size = max(4096, int(ACTIVATION_BYTES * parameter_count(model.llama.layers[0]) * tokens / TOKENS))
     _before_each_layer(model, lambda _, hidden: _Saves.apply(hidden, size))
 
 

@@ -13,7 +13,6 @@ import logging
 import re
 import sys
 import sysconfig
-import types
 import typing
 from collections import UserDict, deque, namedtuple
 from collections.abc import Iterable, Mapping
@@ -22,6 +21,7 @@ from pathlib import PurePath
 from types import (
     BuiltinFunctionType,
     CellType,
+    ClassMethodDescriptorType,
     CodeType,
     FunctionType,
     GetSetDescriptorType,
@@ -51,11 +51,11 @@ _RANDOM = ("random", "numpy.random")
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _CONTAINERS = (dict, list, set, deque)
 _CONSTANT = (
-    *(types.ClassMethodDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType),
     *(type(None), type(...), int, float, complex, str, bytes, range, slice, frozenset, enum.Enum, PurePath, re.Pattern),
     *(np.generic, np.dtype, np.ufunc, type(np.sum), paddle.dtype, paddle.base.core.Place, logging.Logger),
     # The members of a class that is written in C, and a named tuple's fields. Any state is in the instances.
-    *(WrapperDescriptorType, MethodDescriptorType, GetSetDescriptorType, type(vars(namedtuple("One", "one"))["one"])),
+    *(WrapperDescriptorType, MethodDescriptorType, ClassMethodDescriptorType, GetSetDescriptorType),
+    type(vars(namedtuple("One", "one"))["one"]),
 )
 _PLAIN_BASES = (object, abc.ABC, typing.Generic, SimpleNamespace, argparse.Namespace, UserDict, tuple, *_CONTAINERS)
 _ENTRIES = ("training_step", "forward", "backward", "train", "__call__", "__enter__", "__exit__", "__getattr__")
