@@ -6,6 +6,7 @@ one takes its norm, so that the step finds that done.
 
 from collections import Counter, deque
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
 
 import numpy as np
@@ -80,6 +81,9 @@ class HostSums(Sums):
         """Those since the last call."""
         arrivals, self._arrivals = self._arrivals, Arrivals()
         return arrivals
+
+    def burst(self) -> AbstractContextManager[None]:
+        return self._leaving.burst()
 
     def include(self, spans: list[Span]) -> None:
         self._known.update(spans)

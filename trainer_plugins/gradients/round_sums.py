@@ -21,6 +21,9 @@ class RoundSums:
         else:  # the backward pass may have given the same memory to another tensor as its gradient
             self._sums[index] = wide.clone() if wide is values else wide
 
+    def has_any(self) -> bool:
+        return bool(self._sums)
+
     def send_all(self) -> None:
         for index in list(self._sums):
             self._send(index, self._sums.pop(index))

@@ -1,5 +1,6 @@
 """Buffers in which gradients add up after they have been taken from their parameters."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 import numpy as np
@@ -15,6 +16,10 @@ class Sums(Protocol):
     column: Blocks
 
     def add(self, span: Span, values: Tensor) -> None: ...
+
+    def burst(self) -> AbstractContextManager[None]:
+        """Inside, many are added with no kernel between them."""
+        return nullcontext()
 
     def include(self, spans: list[Span]) -> None:
         """After `finish`: other code is about to write there."""

@@ -1,6 +1,7 @@
 """Gradients that leave their parameter as soon as the backward pass has finished them."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from itertools import compress
 
 import numpy as np
@@ -64,8 +65,9 @@ class TakenGradients(Gradients):
         self._round = RoundSums(self._send_sum)
 
     def send_round(self) -> None:
-        if self._round:
-            self._round.send_all()
+        if self._round and self._round.has_any():
+            with self._burst():
+                self._round.send_all()
 
     def end_round(self) -> None:
         self._round = None
@@ -208,6 +210,9 @@ class TakenGradients(Gradients):
             return self._round.add(index, values)
         self._add(self.layout.places[index], values)
         self._after_adding(index)
+
+    def _burst(self) -> AbstractContextManager[None]:
+        return self.sums.burst()
 
     def _send_sum(self, index: int, values: Tensor) -> None:
         fits = tensors.dtype_name(values.dtype) == self._sent_dtype

@@ -74,6 +74,10 @@ class Source(Protocol):
     def load(self) -> Pending[Loaded]:
         """Starts to bring the values to the device."""
 
+    def is_ready(self) -> bool:
+        """Whether `load` would return at once."""
+        return True
+
     def store(self, index: int) -> None:
         """Keeps what other code has made of a tensor that has memory."""
 

@@ -64,6 +64,9 @@ class HostSource(Source):
             copy.upload, copy.update = transfer, None
         return _Upload(transfer, loaded)
 
+    def is_ready(self) -> bool:
+        return all([update.done() for update in {copy.update for copy in self.copies} if update])
+
     def store(self, index: int) -> None:
         self.copies[index].store()
         self.copies[index].was_edited = True

@@ -1,7 +1,8 @@
 """Work that has been started and whose device memory is not yet free."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 
 class InFlight:
@@ -13,13 +14,23 @@ class InFlight:
 
     def __init__(self) -> None:
         self._pieces: deque[tuple[int, Callable[[], None]]] = deque()
-        self._bytes = 0
+        self._bytes, self._is_in_burst = 0, False
 
     def add(self, size: int, finish: Callable[[], None]) -> None:
         self._pieces.append((size, finish))
         self._bytes += size
-        while len(self._pieces) > 1 and self._bytes >= 2 * self._pieces[0][0]:
+        while not self._is_in_burst and len(self._pieces) > 1 and self._bytes >= 2 * self._pieces[0][0]:
             self._finish_oldest()
+
+    @contextmanager
+    def burst(self) -> Iterator[None]:
+        """No kernel comes between the pieces that start inside, so none covers another. The earlier ones finish."""
+        self.finish()
+        try:
+            self._is_in_burst = True
+            yield
+        finally:
+            self._is_in_burst = False
 
     def finish(self) -> None:
         while self._pieces:

@@ -1,5 +1,7 @@
 """Level 2: a block's gradients are reduced as soon as all have arrived, and each rank keeps its share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -77,6 +79,11 @@ class ShardedGradients(TakenGradients):
         for index in self._values.edits:
             self.sums.include([bucket.share for bucket in self.layout.buckets_of[self.layout.places[index].block]])
         self._values.commit()
+
+    @contextmanager
+    def _burst(self) -> Iterator[None]:
+        with self.sums.burst(), self._under_way.burst():
+            yield
 
     def _read(self, index: int) -> Tensor:
         values = self._values.read_whole(index)

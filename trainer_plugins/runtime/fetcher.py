@@ -58,9 +58,10 @@ class Fetcher:
         self.evict_unused()
         if missing := [group for group in needed if not group.is_present]:
             self._forecast.note([group for group in missing if group.origin is None], backward=backward)
-            coming, room = [], self.ahead
+            coming, room = list[Group](), self.ahead
             for group in self._forecast.coming():
-                if room <= 0:
+                # The next group is worth waiting for: started later, its copy would follow this layer's kernels.
+                if room <= 0 or (coming and not group.source.is_ready()):
                     break
                 for one in (group, *group.companions):
                     coming.append(one)
