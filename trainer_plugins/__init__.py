@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from trainer_plugins.callbacks.auto_dp import AutoDPCallback
     from trainer_plugins.callbacks.flatten import NpuFlattenCallback
     from trainer_plugins.callbacks.offload import OffloadCallback
+    from trainer_plugins.converters.token_losses import loss_in_pieces
     from trainer_plugins.nlp import Trainer, TrainingArguments
     from trainer_plugins.streaming.building import on_host
     from trainer_plugins.trainer import TrainerMixin
@@ -26,6 +27,7 @@ __all__ = [
     "TrainerMixin",
     "TrainingArguments",
     "in_auto_dp_mode",
+    "loss_in_pieces",
     "offload",
     "on_host",
     "sharded_data_parallel",
@@ -41,10 +43,11 @@ _MODULES = {
     "NpuFlattenCallback": "callbacks.flatten",
     "OffloadCallback": "callbacks.offload",
     "TrainerMixin": "trainer",
+    "loss_in_pieces": "converters.token_losses",
     "on_host": "streaming.building",
     "whole": "access.whole",
 }
-_WITHOUT_TRAINER = ("access.", "streaming.", "training.")
+_WITHOUT_TRAINER = ("access.", "converters.", "streaming.", "training.")
 _TRAINER_MODULES = {"paddlenlp": "nlp", "paddleformers": "formers"}
 
 

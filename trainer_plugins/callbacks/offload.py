@@ -17,6 +17,7 @@ from trainer_plugins.compat.trainers.trainer_types import Arguments, Control, St
 from trainer_plugins.hooks import layer_hooks
 from trainer_plugins.planning.placement import Offload, Placement, expanded
 from trainer_plugins.streaming import placing
+from trainer_plugins.training import long_sequences
 from trainer_plugins.training.auto_fit import AutoFit
 from trainer_plugins.training.run import Run, run_of
 
@@ -109,6 +110,8 @@ class OffloadCallback(StepCallback):
             run = self._start_auto(args, optimizer, model, loop)
         else:
             run = super()._start(args, optimizer, model, loop)
+        if run and loop and (chooser or (run.placement.offload and run.placement.offload.activations)):
+            long_sequences.serve(loop.owner, run.until_the_end)
         if run and loop and run.placement.offloads_gradients:
             layer_hooks.before_forward(loop.owner.model, partial(_let_go_if_abandoned, run), run.until_the_end)
         if run and loop and run.placement.offloads_parameters and run.link.remote:

@@ -4,12 +4,14 @@ from paddle.nn import Layer
 
 from trainer_plugins.callbacks import master_gradients
 from trainer_plugins.compat.paddle.optimizers import AnyOptimizer
+from trainer_plugins.compat.trainers import trainers
 from trainer_plugins.compat.trainers.trainer_types import Arguments, Control, State
 from trainer_plugins.compat.trainers.trainers import TrainerCallback
 from trainer_plugins.foundation.log import logger
 from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.memory.link import Link
 from trainer_plugins.runtime.activations import offload_activations
+from trainer_plugins.training import long_sequences
 from trainer_plugins.training.run import run_of
 
 
@@ -27,6 +29,8 @@ class ActivationsCallback(TrainerCallback):
         **kwargs: object,
     ) -> None:
         self._patches.undo()
+        if loop := trainers.calling(state):
+            long_sequences.serve(loop.owner, self._patches)
         link = run.link if (run := run_of(optimizer)) else Link(int(args.optimizer_bucket_mb * 2**20))
         if offload_activations(model, link, self._patches):
             logger.info("--offload_activations: what the backward pass needs waits in host memory.")

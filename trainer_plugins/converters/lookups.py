@@ -32,6 +32,8 @@ def around(groups: Groups, layer: Layer, call: Callable[..., Any], /, *inputs: A
     copy = groups.host_copy(embeddings.table(layer)) if embeddings.is_plain(layer) else None
     if not (paddle.in_dynamic_mode() and copy and copy.size >= copy.link.limit):
         return call(*inputs, **options)
+    if groups.by_tensor[id(copy.tensor)].is_present:  # its own code may have to wait for other micro-batches
+        return call(*inputs, **options)
     with embeddings.running(layer, partial(_forward, groups, layer, layer.forward)):
         return call(*inputs, **options)
 

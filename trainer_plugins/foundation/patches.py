@@ -1,7 +1,8 @@
 """Methods replaced on single objects, in a way that can be undone."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial, update_wrapper
 from typing import Any
@@ -124,5 +125,29 @@ class Patches:
             own = vars(patch.owner)
             if own.get(patch.name) is patch.value:
                 del own[patch.name]
-                if patch.before is not _ABSENT:
-                    own[patch.name] = patch.before
+                before = patch.before
+                while type(before) is _Wrapper and before.around is None:  # one of ours that has been undone meanwhile
+                    before = before.covered
+                if before is not _ABSENT:
+                    own[patch.name] = before
+
+
+class SharedPatches:
+    """They hold while anyone needs them. Micro-batches that run side by side come and go in any order."""
+
+    def __init__(self, make: Callable[[Patches], None]) -> None:
+        self._make, self._patches = make, Patches()
+        self._holders: set[object] = set()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        holder = object()
+        try:
+            self._holders.add(holder)
+            if len(self._holders) == 1:
+                self._make(self._patches)
+            yield
+        finally:
+            self._holders.discard(holder)
+            if not self._holders:
+                self._patches.undo()

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-import paddle
-
+from trainer_plugins.compat.paddle import grads
 from trainer_plugins.compat.paddle.tensors import Tensor
 
 
@@ -15,11 +14,7 @@ class RoundSums:
         self._sums: dict[int, Tensor] = {}
 
     def add(self, index: int, values: Tensor) -> None:
-        wide = values if values.element_size() >= 4 else values.astype(paddle.float32)
-        if index in self._sums:
-            self._sums[index].add_(wide)
-        else:  # the backward pass may have given the same memory to another tensor as its gradient
-            self._sums[index] = wide.clone() if wide is values else wide
+        self._sums[index] = grads.summed(self._sums.get(index), values)
 
     def has_any(self) -> bool:
         return bool(self._sums)

@@ -13,10 +13,11 @@ from typing import Any
 
 from paddle.base import core
 
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.hooks import hook_errors, turns
 
-_CREATE_GRAPH = 4  # its position among the arguments of `run_partial_grad`
+_INPUTS, _CREATE_GRAPH = 1, 4  # their positions among the arguments of `run_partial_grad`
 
 
 @dataclass(eq=False)
@@ -30,6 +31,7 @@ class _Thread(threading.local):
     current: Pass | None = None
     depth = 0  # of passes of either kind
     creates_graph = False
+    inputs: list[Tensor] | None = None  # of a running `paddle.grad`
     at_end: tuple[Callable[[], None], ...] = ()
     at_start: Callable[[], None] | None = None
 
@@ -57,6 +59,11 @@ def is_running() -> bool:
 def is_creating_graph() -> bool:
     """Whether the gradients that are being computed are themselves to be differentiated."""
     return _thread.creates_graph
+
+
+def wants(param: Tensor) -> bool:
+    """`paddle.grad` wants only the gradients of its inputs, and refuses any other from a `PyLayer`."""
+    return _thread.inputs is None or any(one is param for one in _thread.inputs)
 
 
 def at_end(hook: Callable[[], None]) -> None:
@@ -89,12 +96,12 @@ def _backward(original: Callable[..., Any], *args: Any) -> Any:
 
 
 def _grad(original: Callable[..., Any], *args: Any) -> Any:
-    before = _thread.creates_graph
+    before = _thread.creates_graph, _thread.inputs
     try:
-        _thread.creates_graph = args[_CREATE_GRAPH]
+        _thread.creates_graph, _thread.inputs = args[_CREATE_GRAPH], args[_INPUTS]
         return turns.taking(_to_the_end, original, *args)
     finally:
-        _thread.creates_graph = before
+        _thread.creates_graph, _thread.inputs = before
 
 
 def _to_the_end(original: Callable[..., Any], *args: Any) -> Any:

@@ -4,7 +4,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from paddle.nn import Layer
 
@@ -12,6 +12,7 @@ from trainer_plugins.compat import names
 from trainer_plugins.compat.paddle import callers
 from trainer_plugins.foundation.patches import Patches, unpatched
 
+T = TypeVar("T")
 OnRead = Callable[[int], None]  # gets the tensor's `id`, so that it can count the references that others have to it
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_post_hooks")
@@ -42,6 +43,12 @@ def around_call(layer: Layer, wrapper: Callable[..., Any], patches: Patches) -> 
     keep_copies_plain(layer, patches)
 
 
+def as_call_of(layer: Layer, action: Callable[..., T], *inputs: Any) -> T:
+    """Runs `action` inside the wrapper of `around_call`, if the layer has one, in place of the layer's own code."""
+    wrapper = getattr(vars(layer).get("_dygraph_call_func"), "around", None)
+    return wrapper(action, *inputs) if wrapper else action(*inputs)
+
+
 def _idle(layer: Layer, inputs: object) -> None:
     return None
 
@@ -59,7 +66,12 @@ def keep_copies_plain(layer: Layer, patches: Patches) -> None:
 
 
 def _plain_state(original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    state = unpatched(original())
+    return plain_attributes(original())
+
+
+def plain_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Those of a layer, without our patches and hooks."""
+    state = unpatched(attributes)
     for table in _HOOK_TABLES:
         state[table] = OrderedDict(item for item in state[table].items() if not _is_ours(item[1]))
     return state

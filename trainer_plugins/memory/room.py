@@ -6,7 +6,9 @@ The device says how much it has left, which is certain. The cache says only its 
 """
 
 from trainer_plugins.compat.paddle import devices
+from trainer_plugins.foundation import host_limits
 
+_HOST_SHARE = 0.8
 _PADDING = 1024  # more than the allocator adds to a request
 
 
@@ -15,6 +17,18 @@ def make(size: int) -> bool:
     if not _device_has(size):
         devices.free_cache()
     return _device_has(size)
+
+
+def for_passes(limit: int | None) -> int:
+    """What is left where the passes run. `limit` is what the job may use of the device."""
+    if devices.kind() == "cpu":
+        return on_host()
+    return max(0, min(devices.capacity(), limit or devices.capacity()) - devices.live_bytes())
+
+
+def on_host() -> int:
+    """What this rank may still take."""
+    return int(_HOST_SHARE * host_limits.memory().available) // host_limits.local_ranks()
 
 
 class Room:

@@ -56,6 +56,11 @@ def is_in_strand() -> bool:
     return isinstance(conductor.get(), Strand)
 
 
+def is_in_trial() -> bool:
+    """Whether the running micro-batch is being measured, to see how many fit a round."""
+    return conductor.get() is not None and not is_in_strand()
+
+
 class Abandoned(BaseException):
     """Ends a strand where it waits."""
 

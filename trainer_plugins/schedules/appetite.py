@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trainer_plugins.compat.paddle import devices
-from trainer_plugins.foundation import host_limits
 from trainer_plugins.planning.fitting import PASSING_WASTE, Batch
 
 _SUMS = 3  # a wave's gradients add up while the last wave's, joined into a copy, leave
-_HOST_SHARE = 0.8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,14 +36,3 @@ def live_and_peak() -> tuple[int, int]:
     return (
         devices.host_tensor_bytes() if devices.kind() == "cpu" else (devices.live_bytes(), devices.recent_peak_bytes())
     )
-
-
-def host_room() -> int:
-    return int(_HOST_SHARE * host_limits.memory().available) // host_limits.local_ranks()
-
-
-def device_room(limit: int | None) -> int:
-    """`limit` is what the job may use of the device."""
-    if devices.kind() == "cpu":
-        return host_room()
-    return min(devices.capacity(), limit or devices.capacity()) - devices.live_bytes()

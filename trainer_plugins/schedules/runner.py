@@ -5,8 +5,8 @@ from typing import Any
 from trainer_plugins.compat.trainers.trainer_types import AnyTrainer
 from trainer_plugins.foundation.log import logger
 from trainer_plugins.foundation.patches import Patches
+from trainer_plugins.memory import room
 from trainer_plugins.runtime.activations import offload_activations
-from trainer_plugins.schedules import appetite
 from trainer_plugins.schedules.appetite import Appetite
 from trainer_plugins.schedules.batches import MicroBatch
 from trainer_plugins.schedules.draws import DrawForecast
@@ -74,8 +74,8 @@ class Runner:
         return losses
 
     def _fitting(self, measured: Appetite, batches: list[MicroBatch]) -> int:
-        room, host_room = appetite.device_room(self._run.placement.room), appetite.host_room() + self._sent
-        return min(measured.most([batch.size for batch in batches], room, host_room), self._limit or len(batches))
+        on_device, on_host = room.for_passes(self._run.placement.room), room.on_host() + self._sent
+        return min(measured.most([batch.size for batch in batches], on_device, on_host), self._limit or len(batches))
 
     def _is_new(self, batch: MicroBatch) -> bool:
         """An estimate for a longer batch than the measured one is far too high."""

@@ -11,6 +11,7 @@ from trainer_plugins.checkpoint import exports, flex_entries, transposes
 from trainer_plugins.compat.paddle import layers
 from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.converters import lookups
+from trainer_plugins.converters.deferral import deferred
 from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.groups.group import Group, Source
 from trainer_plugins.groups.registry import Groups
@@ -191,6 +192,8 @@ class _Hooks:
         self.place((), (), {})
 
     def _around(self, layer: Layer, original: Callable[..., Any], /, *inputs: Any, **options: Any) -> Any:
+        if layer in deferred.get():
+            return original(*inputs, **options)
         if converter := self._converters.get(layer):
             original = partial(converter, layer, original)
         return self._calls.around(layer, original, *inputs, **options)

@@ -35,7 +35,8 @@ class AutoFit:
         assert run.placement.offload
         self.run, self._choices, self._budget = run, choices, budget
         self._counts_on_rounds = False  # whether the choice would be another if micro-batches could not share a round
-        self._is_limit = is_limit
+        self._is_limit, run.is_automatic = is_limit, True
+        run.until_the_end.also(lambda: setattr(run, "is_automatic", False))
         self._other_models = trainers.other_models(trainer)
         self._safest = self._chosen = run.placement.offload
         self._lookahead = Lookahead(trainer.callback_handler.train_dataloader, run.until_the_end)

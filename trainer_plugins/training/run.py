@@ -97,7 +97,8 @@ class Run:
         self.loop: Caller | None = None  # the trainer and its running `train`, unless this is a plain loop
         self.link = Link(self.placement.bucket_bytes)
         self.until_the_end = Patches()  # of the trainer's objects, undone when training ends
-        self.is_being_measured = False  # by `--offload_auto`, which needs the step in stock's order
+        self.is_automatic = False  # whether `--offload_auto` chooses the placement
+        self.is_being_measured = False  # by that, which needs the step in stock's order
         self.keeps_stock_order = False  # whether the micro-batches have been found unable to run layer by layer
         self._patches = OptimizerPatches(self)
         self._forms: dict[str, str] = {}

@@ -15,8 +15,10 @@ from paddle import _C_ops
 from paddle.base import core
 from paddle.nn import clip
 
+from trainer_plugins.compat.paddle import tensors
 from trainer_plugins.compat.paddle.tensors import Tensor, dtype_name
 
+_WIDENED_AT_ONCE, _WIDENED_PARTS = 1 << 18, 8  # a large gradient is cast in parts, to save the room for its copy
 _own_gradient = Tensor.grad.__get__
 
 
@@ -88,6 +90,20 @@ def squared_norm(gradient: Tensor) -> Tensor:
     if gradient.is_selected_rows():
         gradient = clip.merge_selected_rows(gradient)._get_tensor_from_selected_rows()
     return clip._squared_l2_norm(gradient)
+
+
+def summed(total: Tensor | None, gradient: Tensor) -> Tensor:
+    """Adds a contiguous gradient to `total` in place, or starts a total: in fp32, or fp64 if the gradient is."""
+    is_wide = gradient.element_size() >= 4
+    if total is None:  # the backward pass may have given the same memory to another tensor as its gradient
+        return gradient.clone() if is_wide else gradient.astype(paddle.float32)
+    if is_wide or (length := tensors.count(gradient)) <= _WIDENED_AT_ONCE:
+        return total.add_(gradient if is_wide else gradient.astype(paddle.float32))
+    step = max(_WIDENED_AT_ONCE, -(-length // _WIDENED_PARTS))
+    for start in range(0, length, step):
+        part, values = (tensors.view(one, start, min(step, length - start)) for one in (total, gradient))
+        part.add_(values.astype(paddle.float32))
+    return total
 
 
 def scaled(gradient: Tensor, factor: float) -> Tensor:

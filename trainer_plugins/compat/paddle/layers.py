@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -73,6 +73,22 @@ def own_attributes(layer: Layer) -> dict[str, Any]:
     own = _attributes_of_every_layer()
     plain = unpatched({name: value for name, value in vars(layer).items() if name not in own and name != "_buffers"})
     return {**plain, **dict(dict.items(layer._parameters)), **dict(dict.items(layer._buffers))}
+
+
+def rebuilt(
+    kind: type[Layer],
+    attributes: dict[str, Any],
+    tensor: Callable[[Tensor], Tensor],
+    sublayer: Callable[[Layer], Layer],
+) -> Layer:
+    """A layer with these attributes, but for what the two functions make of its tensors and sublayers."""
+    layer = object.__new__(kind)
+    vars(layer).update(attributes)
+    for table, convert in (("_parameters", tensor), ("_buffers", tensor), ("_sub_layers", sublayer)):
+        vars(layer)[table] = {
+            name: None if one is None else convert(one) for name, one in dict.items(attributes[table])
+        }
+    return layer
 
 
 def is_parameter(tensor: Tensor) -> bool:
