@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import threading
 from functools import partial
 
 import numpy as np
@@ -19,6 +20,7 @@ import trainer_plugins
 from tests.support import Calls
 from tests.support.orders import LAYER_BY_LAYER, accumulated, assert_same_training, rows
 from tests.support.streaming import STREAMED, Block, Network
+from trainer_plugins.gradients.taken_gradients import TakenGradients
 
 pytestmark = pytest.mark.usefixtures("npu")
 RARE = 1  # as a batch's first token
@@ -327,6 +329,24 @@ def test_the_log_names_the_code_that_keeps_the_order(tmp_path):
     (line,) = compared(tmp_path, [Global], [], is_late=True)
     assert "Global.habit" in line or "because habit" in line
     assert "test_order_never_shows.py" in line and "sets the global latest" in line
+
+
+class Reads(Plain):
+    def habit(self, hidden):
+        return hidden * BOARD["told"]
+
+
+def test_another_thread_may_change_shared_state_in_a_backward_pass(tmp_path, monkeypatch):
+    def send_round(gradients):
+        if not BOARD["lengths"] and gradients._round.has_any():
+            thread = threading.Thread(target=BOARD["lengths"].append, args=[1])
+            thread.start()
+            thread.join()
+        original(gradients)
+
+    original = TakenGradients.send_round
+    monkeypatch.setattr(TakenGradients, "send_round", send_round)
+    assert "one after the other" in compared(tmp_path, [Reads] * 2, [], is_late=False)[-1]
 
 
 class Fails(Plain):

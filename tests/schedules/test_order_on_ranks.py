@@ -1,6 +1,7 @@
 """At level 3 a step gathers each layer once, and ranks may fall back to stock's order one by one."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.processes.jobs import Job
 from tests.support import SMALL, TINY, assert_close, default_dtype, llama
 from tests.support.orders import LAYER_BY_LAYER, accumulated, rows
 from tests.support.streaming import STREAMED, Block, Network
+from trainer_plugins.planning import pieces
 
 LEVEL_3 = {"auto_dp": True, "auto_dp_sharding_level": 3}
 DATA = rows([8, 9, 10, 11, 12, 13] * 8)
@@ -37,6 +39,14 @@ def case(name, folder):
     return found.values, found.said
 
 
+def in_pieces(folder):
+    sizes = {"longest_whole": lambda *_: 9, "layer_tokens": lambda *_: 4, "loss_tokens": lambda *_: 5}
+    with mock.patch.multiple(pieces, **sizes):
+        model, common, own = CASES["tied and recomputed"]
+        job = {"gradient_accumulation_steps": 3, "max_steps": 4, "offload_activations": True}
+        return accumulated(folder, model, DATA, **job, **common, **own).values
+
+
 def sent(count, folder):
     def model():
         with default_dtype("bfloat16"):
@@ -48,7 +58,8 @@ def sent(count, folder):
 
 
 def scenarios(ranks, device):
-    return {name: partial(case, name) for name in CASES} | {f"sent {count}": partial(sent, count) for count in (1, 8)}
+    found = {name: partial(case, name) for name in CASES} | {"in pieces": in_pieces}
+    return found | {f"sent {count}": partial(sent, count) for count in (1, 8)}
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +75,12 @@ def test_ranks_train_as_one(job, npu, tmp_path, name):
         assert_close(values, expected.values, 1e-4)
         assert LAYER_BY_LAYER in said[0]
         assert ("one after the other" in said[-1]) == (name == "one falls back")
+
+
+def test_sharded_layers_in_pieces_of_tokens(job):
+    for found, (whole, _) in zip(job["in pieces"], job["tied and recomputed"], strict=True):
+        assert_close(found, whole)
+        assert any((found[name] != whole[name]).any() for name in found)  # pieces add up in another order
 
 
 def test_8_micro_batches_send_little_more_than_one(job):

@@ -80,6 +80,7 @@ class Reach:
         self.cells: list[CellType] = []
         self.bindings: list[tuple[Mapping[str, object], str, object]] = []  # a namespace, a name, and its owner
         self.sets_items = False
+        self.has_own_backward = False  # whether code of the user's runs in a backward pass that no forward pass has run
         self._trainer, self._items = trainer, 0
         self._named: set[str] = set()  # by the user's code
         self._called: set[str] = set(_ENTRIES)  # by any code
@@ -148,7 +149,7 @@ class Reach:
             members = vars(kind)
             for name in ("forward", "backward") if issubclass(kind, PyLayer) else ():
                 if type(function := getattr(members.get(name), "__func__", None)) is FunctionType:
-                    self._seen[id(function)] = function
+                    self._seen[id(function)], self.has_own_backward = function, True
                     self._visit_function(function, is_of_py_layer=True)
             special = [name for name in members if name.startswith("__") and callable(members[name])]
             is_built = kind.__name__ in self._named and not issubclass(kind, Layer | type(self._trainer).__mro__[-2])

@@ -107,8 +107,10 @@ class Round:
         if error and (is_admitted or not isinstance(error, Exception | Abandoned)):
             raise error
         if not error and (change := self._shared.named.change()):
-            if is_admitted:
+            if is_admitted and self._setting.reach.has_own_backward:
                 raise snapshots.too_late(change)
+            if is_admitted:  # it was another thread, whose timing stock does not fix either, and whose change stays
+                self._shared = Shared(self._setting)
             error = Doubt(f"a micro-batch changes {change}")
         if error:
             self.setback = self.setback or error.with_traceback(None)
