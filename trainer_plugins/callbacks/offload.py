@@ -83,6 +83,12 @@ class OffloadCallback(StepCallback):
         by_flag = getattr(args, "offload_auto", False) or self._wanted_budget(args) is not None
         return by_flag if self._auto is None else self._auto
 
+    def on_init_end(self, args: Arguments, state: State, control: Control, **kwargs: object) -> None:
+        super().on_init_end(args, state, control, **kwargs)
+        has_activations = self._given.get("activations", getattr(args, "offload_activations", False))
+        if (has_activations or self._is_auto(args)) and (caller := trainers.calling(state)):
+            long_sequences.serve_evaluations(caller.owner, self)
+
     def streams(self, args: Arguments) -> bool:
         may_choose_to = self._is_auto(args) and auto_offload.can_stream(has_own_ranks=False)
         return may_choose_to or self._given.get("parameters", getattr(args, "offload_parameters", False))
@@ -112,6 +118,7 @@ class OffloadCallback(StepCallback):
             run = super()._start(args, optimizer, model, loop)
         if run and loop and (chooser or (run.placement.offload and run.placement.offload.activations)):
             long_sequences.serve(loop.owner, run.until_the_end)
+            long_sequences.serve_evaluations(loop.owner, self)
         if run and loop and run.placement.offloads_gradients:
             layer_hooks.before_forward(loop.owner.model, partial(_let_go_if_abandoned, run), run.until_the_end)
         if run and loop and run.placement.offloads_parameters and run.link.remote:

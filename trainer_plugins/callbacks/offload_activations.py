@@ -19,6 +19,10 @@ class ActivationsCallback(TrainerCallback):
     def __init__(self) -> None:
         self._patches = Patches()
 
+    def on_init_end(self, args: Arguments, state: State, control: Control, **kwargs: object) -> None:
+        if caller := trainers.calling(state):
+            long_sequences.serve_evaluations(caller.owner, self)
+
     def on_train_begin(
         self,
         args: Arguments,
@@ -31,6 +35,7 @@ class ActivationsCallback(TrainerCallback):
         self._patches.undo()
         if loop := trainers.calling(state):
             long_sequences.serve(loop.owner, self._patches)
+            long_sequences.serve_evaluations(loop.owner, self)
         link = run.link if (run := run_of(optimizer)) else Link(int(args.optimizer_bucket_mb * 2**20))
         if offload_activations(model, link, self._patches):
             logger.info("--offload_activations: what the backward pass needs waits in host memory.")

@@ -137,6 +137,17 @@ _UNPACK = "_recompute_without_reentrant.unpack"
 _declare(_SAVING, f"{_FLEET}.recompute.recompute:{_UNPACK}", *sorted(RECOMPUTE_CLOSURE))
 _declare(_SAVING, f"{_EITHER}.transformers.refined_recompute:{_UNPACK}", *sorted(RECOMPUTE_CLOSURE), since=(3,))
 
+# The loss in pieces.
+_LOSSES, _CRITERION = Feature.ACTIVATIONS, "paddleformers.nn.criterion"
+LOSS_RECOMPUTE, LOSS_SUBBATCH = "recompute", "subbatch"
+FORMERS_LOSS_MODULES = (
+    _declare(_LOSSES, f"{_CRITERION}.sft_loss", LOSS_RECOMPUTE, LOSS_SUBBATCH),
+    _declare(_LOSSES, f"{_CRITERION}.dpo_loss", LOSS_SUBBATCH),
+    _declare(_LOSSES, f"{_CRITERION}.kto_loss", LOSS_SUBBATCH),
+)
+JOINER = _declare(_LOSSES, "{trainer}.trainer.utils.helper:paddle_pad_and_concatenate")
+JOINING_MODULES = tuple(f"{package}.trainer.utils.helper" for package in versions.TRAINERS)
+
 # Readers and writers of checkpoints.
 _ANY_FILES = _FILES | _STREAMING  # a streamed model is also loaded and saved with no trainer
 for _name in ("_load_from_checkpoint", "_wrap_model", "save_model"):  # `TrainerMixin` would be absent with them

@@ -1,71 +1,101 @@
 """Puts the converters for long sequences on a trainer's models, while it trains or evaluates."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from paddle.nn import Layer
 
-from trainer_plugins.compat.paddle import callers
-from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.compat.trainers import losses, trainers
 from trainer_plugins.compat.trainers.trainer_types import AnyTrainer
-from trainer_plugins.converters import families, lazy_logits, token_wise
-from trainer_plugins.converters.deferral import deferred
-from trainer_plugins.converters.lazy_logits import LazyLogits
+from trainer_plugins.converters import token_wise
+from trainer_plugins.converters.lazy_logits import made_real
 from trainer_plugins.converters.sizes import Sizes
-from trainer_plugins.converters.token_losses import Logits
-from trainer_plugins.foundation.patches import Patches, SharedPatches
-from trainer_plugins.hooks import layer_hooks
+from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.memory import room
 from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB
+from trainer_plugins.training import predictions
+from trainer_plugins.training.lazy_heads import LazyHeads
 from trainer_plugins.training.run import run_of
 
-_functions = SharedPatches(lazy_logits.let_functions_take_them)
+_SERVED, _ASKERS = "_trainer_plugins_long", "_trainer_plugins_long_askers"
 
 
 def serve(trainer: AnyTrainer, patches: Patches) -> None:
     """Until `patches` are undone. A second call for one trainer does nothing."""
-    if "_trainer_plugins_long" not in vars(trainer):
+    if _SERVED not in vars(trainer):
         own = Patches()  # `patches` may have wrapped the same methods
         patches.also(own.undo)
-        own.set(trainer, "_trainer_plugins_long", LongSequences(trainer, own))
+        own.set(trainer, _SERVED, LongSequences(trainer, own))
+
+
+def serve_plain_loop(model: Layer, patches: Patches) -> None:
+    """Until `patches` are undone. The loop's own code gets the logits, so only the layers are cut."""
+    own = Patches()  # `patches` may have wrapped the same methods
+    patches.also(own.undo)
+    token_wise.cut_when_long(model, Sizes(room=room.for_passes(None)), own)
+
+
+def serve_evaluations(trainer: AnyTrainer, callback: object) -> None:
+    """From now on, for as long as the trainer has the callback. No event tells of an evaluation's beginning."""
+    if _ASKERS not in vars(trainer):
+        vars(trainer)[_ASKERS] = set()
+        Patches().wrap(trainer, "evaluation_loop", partial(_evaluation_loop, trainer))
+    vars(trainer)[_ASKERS].add(id(callback))
+
+
+def _evaluation_loop(trainer: AnyTrainer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    patches = Patches()
+    with patches:
+        if vars(trainer)[_ASKERS].intersection(map(id, trainer.callback_handler.callbacks)):
+            serve(trainer, patches)
+            predictions.join_on_the_host(patches)
+        return original(*args, **kwargs)
 
 
 class LongSequences:
     def __init__(self, trainer: AnyTrainer, patches: Patches) -> None:
         bucket_mb = getattr(trainer.args, "optimizer_bucket_mb", DEFAULT_BUCKET_MB)
-        self._trainer, self._step = trainer, -1
+        self._trainer, self._moment = trainer, (-1, False)
         self._sizes = Sizes(room=room.for_passes(None), bucket_bytes=int(bucket_mb * 2**20))
-        token_wise.cut_when_long(trainer.model, self._sizes, patches)
-        self._head = families.head_of(trainer.model)
-        if self._head is not None:
-            patches.wrap(self._head, "forward", partial(self._forward, self._head))
-            layer_hooks.keep_copies_plain(self._head, patches)
+        models = [trainer.model, *trainers.other_models(trainer)]
+        for model in models:
+            token_wise.cut_when_long(model, self._sizes, patches)
+        self._heads = LazyHeads(trainer, models, self._sizes, patches)
         patches.wrap(trainer, "compute_loss", self._compute_loss)
+        patches.wrap(trainer, "prediction_step", self._prediction_step)
 
-    def _compute_loss(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._follow_the_step()
-        is_stock = callers.is_stock_method(original) and self._trainer.criterion is None
-        token = deferred.set(frozenset([self._head] if self._head is not None and is_stock and not kwargs else ()))
-        try:
-            with _functions.held():
-                return original(*args, **kwargs)
-        finally:
-            deferred.reset(token)
+    def _compute_loss(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._heads.is_deferring():  # `prediction_step` has decided, and takes care of what comes back
+            return original(*args, **kwargs)
+        self._follow_the_step(is_evaluating=False)
+        model, inputs, returns_outputs = _arguments(args, kwargs, "return_outputs")
+        call = partial(original, *args, **kwargs)
+        return made_real(self._heads.for_loss(call, model, inputs, returns_outputs), lambda lazy: lazy.whole)
 
-    def _forward(self, head: Layer, original: Callable[..., Any], hidden: Tensor, /, **options: Any) -> Any:
-        if head not in deferred.get():
-            return original(hidden, **options)
-        return LazyLogits(Logits(head, hidden, options, self._sizes))
+    def _prediction_step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._follow_the_step(is_evaluating=True)
+        model, inputs, is_loss_only = _arguments(args, kwargs, "prediction_loss_only")
+        call = partial(original, *args, **kwargs)
+        if losses.generates(self._trainer) and not is_loss_only:
+            return call()
+        found = self._heads.for_prediction(call, model, inputs)
+        return predictions.made_real(found, self._trainer, sys._getframe())
 
-    def _follow_the_step(self) -> None:
+    def _follow_the_step(self, *, is_evaluating: bool) -> None:
         """`--offload_auto` fills the card around what it has measured, so only then does the room count."""
-        if self._step != self._trainer.state.global_step:
-            self._step, run = (
-                self._trainer.state.global_step,
-                self._trainer.optimizer and run_of(self._trainer.optimizer),
-            )
+        if self._moment != (moment := (self._trainer.state.global_step, is_evaluating)):
+            self._moment, run = moment, self._trainer.optimizer and run_of(self._trainer.optimizer)
             self._sizes.is_measured = bool(run and run.is_being_measured)
             self._sizes.cuts_all = self._sizes.has_cut
             if not (run and run.is_automatic) or self._sizes.is_measured:
                 self._sizes.room = min(self._sizes.room, room.for_passes(run.placement.room if run else None))
+
+
+def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any], switch: str) -> tuple[Layer | None, object, bool]:
+    """The first three of a stock method: the model, the batch and a switch. A subclass's method may have others."""
+    given = dict(zip(("model", "inputs", switch), args, strict=False)) | kwargs
+    model = given.get("model")
+    is_on = all(given.get(switch) is not off for off in (None, False))
+    return model if isinstance(model, Layer) else None, given.get("inputs"), is_on

@@ -16,6 +16,7 @@ from trainer_plugins.parallel import agreement
 from trainer_plugins.parallel.data_parallel import Parallel, excluded_parameters, refuse_sparse
 from trainer_plugins.planning.compact import EXACT
 from trainer_plugins.planning.placement import Offload, Placement, Sharding, check_level, expanded
+from trainer_plugins.training import long_sequences
 from trainer_plugins.training.run import Change, Run, configure, run_of, undoing_on_error
 
 _DEFAULTS = {"sharding_level": 0, "offload": False, "exclude_layer": None, "sharding_mesh_dim": "dp"}
@@ -89,7 +90,10 @@ def offload(
             "DataParallel cannot reduce gradients that have left the device. Use sharded_data_parallel in its place."
         )
     with undoing_on_error(optimizer):
-        configure(optimizer, lambda placement: replace(placement, offload=wanted), model=model).prepare()
+        run = configure(optimizer, lambda placement: replace(placement, offload=wanted), model=model)
+        run.prepare()
+        if activations:
+            long_sequences.serve_plain_loop(model, run.until_the_end)
     return model, optimizer
 
 
