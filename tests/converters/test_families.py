@@ -14,6 +14,7 @@ SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 44, "num_hidd
 GROUPED = {"num_key_value_heads": 2}
 SHORT = {"n_embd": 32, "n_layer": 1, "n_head": 4, "rotary_dim": 4}
 DEEPSEEK = {"num_key_value_heads": 4, "q_lora_rank": 8, "kv_lora_rank": 8, "first_k_dense_replace": 1}
+YUAN = {"pad_token_id": 0, "eod_token": 0, "sep_token": 1, "max_position_embeddings": 64, "causal_mask": True}
 YUAN_SWITCHES = ("use_loss_mask", "use_flash_attention", "reset_attention_mask", "reset_position_ids")
 MASK = np.tril(np.ones((12, 12), bool))
 INPUTS = {
@@ -41,15 +42,7 @@ FAMILIES = {
     "Qwen2": GROUPED,
     "Qwen2Moe": GROUPED | {"num_experts": 0},
     "RW": {"n_layer": 1, "n_head": 4},
-    "Yuan": {
-        "num_key_value_heads": 4,
-        "pad_token_id": 0,
-        "eod_token": 0,
-        "causal_mask": True,
-        "max_position_embeddings": 64,
-        "sep_token": 1,
-    }
-    | dict.fromkeys(YUAN_SWITCHES, False),
+    "Yuan": {"num_key_value_heads": 4} | YUAN | dict.fromkeys(YUAN_SWITCHES, False),
 }
 
 
