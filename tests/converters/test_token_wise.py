@@ -7,7 +7,8 @@ import paddle
 import pytest
 from paddlenlp.transformers.llama.modeling import LlamaMLP
 
-from tests.support import TINY, llama
+import trainer_plugins
+from tests.support import TINY, array, assert_close, llama
 from tests.support.orders import LAYER_BY_LAYER, accumulated, assert_same_training, lora, rows
 from tests.support.streaming import STREAMED
 from trainer_plugins.converters import token_wise
@@ -84,3 +85,15 @@ def test_a_job_with_room_is_not_cut(tmp_path, caplog):
     with caplog.at_level(logging.INFO):
         accumulated(tmp_path, llama, DATA, **ACTIVATIONS)
     assert "--offload_activations" in caplog.text and "LlamaMLP" not in caplog.text
+
+
+@pytest.mark.parametrize("device", ["cpu", "npu"])
+def test_a_layer_that_may_be_cut_can_still_be_compiled_and_saved(tmp_path, little_room, device):
+    paddle.set_device(device)
+    model = llama()
+    mlp, hidden = model.llama.layers[0].mlp, paddle.randn([1, 24, 32])
+    expected = {"output": array(mlp(hidden))}
+    trainer_plugins.offload(model, paddle.optimizer.SGD(parameters=model.parameters()), activations=True)
+    paddle.jit.save(mlp, str(tmp_path / "mlp"), [paddle.static.InputSpec([1, None, 32])])
+    assert_close({"output": array(paddle.jit.load(str(tmp_path / "mlp"))(hidden))}, expected)
+    assert_close({"output": array(paddle.jit.to_static(mlp, full_graph=True)(hidden))}, expected)

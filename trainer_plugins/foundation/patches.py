@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial, update_wrapper
+from types import MethodType
 from typing import Any
 
 _ABSENT = object()
@@ -17,7 +18,7 @@ class _Wrapper:
     """
 
     # In slots, so that other code's `functools.wraps` does not copy them and pass for ours.
-    __slots__ = ("__dict__", "around", "covered", "place")
+    __slots__ = ("__dict__", "__weakref__", "around", "covered", "place")
 
     def __init__(self, original: Callable[..., Any], around: Callable[..., Any], covered: object = _ABSENT) -> None:
         self.around: Callable[..., Any] | None = around  # None once it is undone
@@ -35,6 +36,12 @@ class _Wrapper:
     def __signature__(self) -> inspect.Signature:
         """A bound method lends its function's attributes, among which may be a signature that still has `self`."""
         return inspect.signature(self.__wrapped__)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`to_static` compiles the function of a `forward` that is a method, and so goes round our wrapper."""
+        is_forward = self.__dict__.get("__name__") == "forward" and isinstance(self.__wrapped__, MethodType)
+        return MethodType if is_forward else type(self)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
