@@ -49,9 +49,9 @@ def _compile(paddle: Path, library: Path) -> None:
             objects = list(pool.map(compile_source, sorted(_SOURCES.glob("*.cc"))))
         libraries = paddle / "libs"
         linked = Path(scratch, library.name)
-        _run_compiler(
-            "-shared", *objects, f"-L{libraries}", "-lphi_core", "-lcommon", f"-Wl,-rpath,{libraries}", "-o", linked
-        )
+        # PaddleNLP asks for the custom operators by the bare file name, which finds a loaded library by its soname.
+        linking = [f"-L{libraries}", "-lphi_core", "-lcommon", f"-Wl,-rpath,{libraries}", f"-Wl,-soname,{library.name}"]
+        _run_compiler("-shared", *objects, *linking, "-o", linked)
         linked.rename(library)
 
 

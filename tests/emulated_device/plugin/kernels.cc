@@ -5,14 +5,11 @@
 #include <optional>
 #include <vector>
 
-#include "counters.h"
 #include "cpu_kernel.h"
-#include "guard.h"
 #include "half_kernels.h"
-#include "paddle/phi/backends/custom/custom_context.h"
+#include "launch.h"
 #include "paddle/phi/core/kernel_context.h"
 #include "quirks.h"
-#include "streams.h"
 #include "thunks.h"
 #include "timing.h"
 
@@ -24,21 +21,6 @@ using phi::DataType;
 using phi::DenseTensor;
 using SharedKernel = std::shared_ptr<const CpuKernel>;
 using Half = std::optional<DataType>;  // the type that an fp32 kernel is adapted to, if any
-
-// Everything that surrounds a kernel, in eager mode and in static programs alike.
-class Launch {
- public:
-  explicit Launch(const phi::CustomContext& context) : stream(static_cast<C_Stream>(context.stream())) {
-    if (stream && stream->is_side_stream) count("side_stream_kernels");
-    enter_stream(stream);
-  }
-
-  const C_Stream stream;
-
- private:
-  RunningKernel running_;
-  guard::Access access_;
-};
 
 // On a device named npu, Paddle frees the factor that multiply_grad does not need. The CPU kernel reads it anyway.
 void replace_freed_factors(RawCall& call, const phi::Place& place, DenseTensor (&zeros)[2]) {
