@@ -175,8 +175,10 @@ def _apart(*, has_gradients: bool) -> Iterator[None]:
         yield
     finally:
         outside.restore()
-        for put_back in taken:
-            put_back()
+        # Paddle ignores hooks on saved tensors that are set while gradients are off, as in a `PyLayer`'s `forward`.
+        with paddle.set_grad_enabled(True):
+            for put_back in taken:
+                put_back()
 
 
 def _rows(values: Tensor, first: int, most: int) -> Tensor:
