@@ -17,6 +17,7 @@ from paddlenlp.trainer import PdArgumentParser
 from tests import emulated_device as emu
 from tests.processes.jobs import Job
 from tests.support import SMALL, TINY, Calls, Tokens, default_dtype, llama, make_trainer, parameter_count
+from tests.support.long_rows import without_masks
 from trainer_plugins import TrainingArguments, on_host
 from trainer_plugins.__main__ import main
 from trainer_plugins.commands import families
@@ -153,6 +154,31 @@ def test_with_activations(npu, tmp_path, config, name, argv):
     assert row["device_bytes"] == pytest.approx(found["device_bytes"], rel=0.1)
 
 
+LONG = PLAIN | {"num_hidden_layers": 3, "num_key_value_heads": 1, "max_position_embeddings": 512}
+LONG |= {"use_flash_attention": True}
+WORDY = LONG | {"num_hidden_layers": 1, "vocab_size": 8192}
+LORA = ("--lora-rank", "8")
+ALL_OUT = "parameters + activations + recompute"
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "mebibytes", "argv"),
+    [
+        (LONG, ALL_OUT, 16, ()),
+        (LONG, "parameters + activations", 16, LORA),
+        (WORDY | {"tie_word_embeddings": True}, ALL_OUT, 64, ()),
+        (WORDY, "activations + recompute", 64, (*LORA, "--bucket-mb", "32")),
+    ],
+    ids=["cut", "cut with no recompute", "a large tied vocabulary", "pieces that follow the room"],
+)
+def test_in_pieces(gapless_device, tmp_path, config, name, mebibytes, argv):
+    job = (*BUCKET, "--sequence-length", "512", "--flash-attention", "--device-memory", f"{mebibytes}MiB", *argv)
+    with without_masks(), emu.capped(emu.release_cache() + mebibytes * 2**20):
+        row, found = planned_and_measured(config, name, job, tmp_path / "run")
+    print(row["device_bytes"], found["device_bytes"])
+    assert row["device_bytes"] == pytest.approx(found["device_bytes"], rel=0.1)
+
+
 RANKED = ["level 0", "level 1", "level 2", "level 3", "level 3 + offload + gradients"]
 
 
@@ -243,6 +269,29 @@ def test_advice_for_a_24_gb_card(tmp_path):
     assert plan(tmp_path, QWEN3_32B, *card, "--lora-rank", "16", "--host-memory", "32GB")["fastest"] is None
 
 
+def test_the_longest_sequence_for_lora_on_a_24_gb_card(tmp_path):
+    job = ("--device-memory", "24GB", "--host-memory", "64GB", "--lora-rank", "16", "--flash-attention")
+    longest = plan(tmp_path, QWEN_7B, *job)["longest_sequence"]
+    print(longest)
+    assert longest["tokens"] >= 128_000
+    assert plan(tmp_path, QWEN_7B, *job, "--sequence-length", str(longest["tokens"]))["fastest"]
+    beyond = plan(tmp_path, QWEN_7B, *job, "--sequence-length", str(longest["tokens"] + 1))["modes"]
+    assert not any(row["fits"] for row in beyond if "in part" not in row["kind"])
+    rows = plan(tmp_path, QWEN_7B, *job, "--sequence-length", "128000")["modes"]
+    (row,) = (row for row in rows if row["name"] == ALL_OUT)
+    assert row["fits"] and not row["disk_bytes"]
+    assert row["host_bytes"] > 2 * (7_615_616_512 + 28 * 128_000 * 3584)  # the base, and the inputs of the layers
+
+
+def test_an_mlp_in_pieces_costs_a_forward_pass(tmp_path):
+    def seconds(device):
+        job = ("--sequence-length", "65536", "--lora-rank", "16", "--flash-attention", "--device-memory", device)
+        return next(row["step_seconds"] for row in plan(tmp_path, QWEN_7B, *job)["modes"] if row["name"] == ALL_OUT)
+
+    flops = 65536 * 28 * 2 * 3 * 3584 * 18944
+    assert seconds("24GB") - seconds("240GB") == pytest.approx(flops / 130e12, rel=0.01)
+
+
 def test_rounds_follow_the_room_on_the_card_and_the_host(tmp_path):
     def row(device, *argv):
         job = ("--sequence-length", "1024", "--accumulation", "16", "--reserve", "1B", "--device-memory", device)
@@ -293,6 +342,7 @@ def test_the_text_has_the_flags_and_what_is_left_out(tmp_path, capsys):
     text = capsys.readouterr().out
     assert "\n  --bf16 --fp16_opt_level O2 --offload_" in text
     assert "- activations" in text
+    assert f"that fits is {plan(tmp_path, PLAIN, '--device-memory', '20MiB')['longest_sequence']['tokens']:,} " in text
     assert main(["plan", str(file), "--device-memory", "1GB", "--sequence-length", "64"]) == 0
     assert "with --recompute, assuming plain attention" in capsys.readouterr().out
 

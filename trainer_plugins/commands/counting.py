@@ -31,7 +31,8 @@ def shape_of(model: str, parameters: int | None) -> Shape:
     with suppress(CommandError):
         like_llama = FAMILIES["llama"](_as_llama(config))
         guess = "how its activations differ from those of a Llama of its sizes"
-        return replace(shape, architecture=like_llama.architecture, uncounted=[*uncounted, guess])
+        whole = like_llama.architecture and replace(like_llama.architecture, cuts_loss=False, cuts_layers=False)
+        return replace(shape, architecture=whole, uncounted=[*uncounted, guess])
     return shape
 
 

@@ -1,15 +1,14 @@
 """The memory and the time that one mode takes for a job."""
 
 import math
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from trainer_plugins.commands.modes import Mode
 from trainer_plugins.commands.shapes import Shape
 from trainer_plugins.foundation import dtypes
 from trainer_plugins.planning import footprint, rounds
-from trainer_plugins.planning.activation_sizes import Activations, activations
+from trainer_plugins.planning.activation_sizes import Activations, Cuts, activations, cuts, logit_bytes
 from trainer_plugins.planning.depths import ahead
 from trainer_plugins.planning.durations import Speeds, Work, step_seconds
 from trainer_plugins.planning.placement import Offload, Placement
@@ -17,6 +16,7 @@ from trainer_plugins.planning.planner import Plan, plan
 from trainer_plugins.planning.specs import ParamSpec
 
 ASSUMED_LENGTH = 2048  # for the time, where none is given
+_LAST_LOGITS = 0.4  # the share of a piece's bytes that is left when the output layer gets its gradient
 _WEIGHT_FILE_BYTES = 5 * 10**9  # `from_pretrained` holds one in RAM
 
 
@@ -49,29 +49,31 @@ class Job:
     sequence_length: int | None
     flash: bool
     speeds: Speeds
-
-    @cached_property
-    def specs(self) -> list[ParamSpec]:
-        return self.shape.specs(self.dtype, self.lora_rank)
+    specs: list[ParamSpec]
+    # The ways to keep the activations share one plan, and so do copies of the job for other lengths.
+    plans: dict[Placement, tuple[Plan, footprint.Footprint, int]] = field(default_factory=dict)
 
     def offload(self, mode: Mode) -> Offload:
         return mode.offload(self.directory, self.state_bits)
 
-    def activations(self, mode: Mode) -> Activations:
-        if not (self.sequence_length and self.shape.architecture):
+    def activations(self, mode: Mode, lasting: int = 0) -> Activations:
+        """`lasting` is what the device holds between steps. Pieces follow the room beside it."""
+        if not (self.sequence_length and (model := self.shape.architecture)):
             return Activations(0, 0, 0, 0)
-        sizes = self.batch_size, self.sequence_length, dtypes.itemsize(self.dtype)
+        element, cut = dtypes.itemsize(self.dtype), Cuts()
+        if mode.activations and self.room is not None:
+            tokens, room = self.batch_size * self.sequence_length, max(0, self.room - lasting)
+            cut = cuts(model, tokens, element, room, int(self.bucket_mb * 2**20))
         options = {"flash": self.flash, "recompute": mode.recompute, "offloaded": mode.activations}
         options["frozen"] = bool(self.lora_rank)
-        return activations(self.shape.architecture, *sizes, **options)
+        return activations(model, self.batch_size, self.sequence_length, element, cut=cut, **options)
 
     def estimate(self, mode: Mode) -> Estimate:
         offload = replace(self.offload(mode), activations=False)
         placement = mode.placement(
             offload, ranks=self.ranks, bucket_mb=self.bucket_mb, accumulates=self.accumulation > 1, room=self.room
         )
-        planned, (device, host, disk), lasting = _planned(self, placement)
-        saved = self.activations(mode)
+        planned, (device, host, disk), lasting = self._planned(placement)
         weight_bytes = self.shape.parameters * dtypes.itemsize(self.dtype)
         models = 1 + self.has_reference
         beside = self.shape.buffer_bytes * models + weight_bytes * self.has_reference
@@ -80,18 +82,21 @@ class Job:
             on_device, on_host = self.shape.buffer_bytes // layers, beside
         else:
             on_device, on_host = beside, 0
+        saved = self.activations(mode, lasting + on_device)
         host += on_host + saved.host
         device = max(device, lasting + self._in_passes(mode, saved, planned)) + on_device
         saving = self._saving_bytes(mode, planned)
-        in_rounds = self._rounds(mode, planned, device, host + saving)
+        in_rounds = self._rounds(mode, saved, planned, device, host + saving)
         host += in_rounds.host
         loading = min(weight_bytes, _WEIGHT_FILE_BYTES) + weight_bytes * models * mode.parameters
-        flops = self.shape.token_flops * self.batch_size * (self.sequence_length or ASSUMED_LENGTH)
+        tokens = self.batch_size * (self.sequence_length or ASSUMED_LENGTH)
+        flops = self.shape.token_flops * tokens
         work = Work(
             forward_flops=flops,
             micro_batches=self.accumulation,
             rounds=in_rounds.count,
             recompute=mode.recompute,
+            repeated_flops=self._repeated_token_flops(saved.cuts) * tokens,
             activation_bytes=saved.saved * in_rounds.sends_activations,
             reference_flops=flops * self.has_reference,
             reference_bytes=weight_bytes * (self.has_reference and mode.parameters),
@@ -105,11 +110,24 @@ class Job:
             rounds=in_rounds.count,
         )
 
-    def _rounds(self, mode: Mode, planned: Plan, device: int, host: int) -> rounds.Rounds:
+    def _planned(self, placement: Placement) -> tuple[Plan, footprint.Footprint, int]:
+        if placement not in self.plans:
+            planned = plan(self.specs, placement)
+            self.plans[placement] = planned, footprint.peak(planned), footprint.stored(planned).device
+        return self.plans[placement]
+
+    def _repeated_token_flops(self, cut: Cuts) -> int:
+        """An MLP in pieces runs forward once more. The output layer does only in fp16: see Note [A layer in pieces]."""
+        if not (model := self.shape.architecture):
+            return 0
+        mlps, head = 3 * model.hidden * model.inner * model.layers, model.hidden * model.logits
+        return 2 * (mlps * bool(cut.layer) + head * (bool(cut.loss) and self.dtype == "float16"))
+
+    def _rounds(self, mode: Mode, saved: Activations, planned: Plan, device: int, host: int) -> rounds.Rounds:
         """`device` and `host` are the bytes with one micro-batch a round."""
         hidden = self.shape.architecture.hidden if self.shape.architecture else 0
         hidden_state = self.batch_size * (self.sequence_length or 0) * hidden * dtypes.itemsize(self.dtype)
-        carried = rounds.Carried(self.activations(mode).saved, rounds.HIDDEN_STATES * hidden_state, mode.activations)
+        carried = rounds.Carried(saved.saved, rounds.HIDDEN_STATES * hidden_state, mode.activations)
         device_room = math.inf if self.room is None else self.room - self.reserve - device
         host_room = math.inf if self.host_room is None else self.host_room - host
         return rounds.fewest(planned, self.accumulation, carried, device_room, host_room)
@@ -124,12 +142,26 @@ class Job:
         is_fetched = mode.parameters or mode.level == 3
         groups = footprint.group_bytes(planned)
         coming, group = ahead(groups), ahead(groups) // 2
+        mlp = 3 * model.hidden * model.inner * element
+        if saved.cuts.layer and not mode.recompute:  # the MLP takes all its weights at once, even from several groups
+            coming, group = max(coming, 2 * mlp), max(group, mlp)
+        if mode.activations:  # no more can be on its way than the other layers
+            coming = min(coming, sum(matrices) - sum(matrices) // model.layers)
         in_loss = head * (is_trained and not mode.activations) + (head + coming) * is_fetched
         in_layer = matrix * is_trained * (1 + (mode.gradients or is_fetched))
         if is_fetched and mode.recompute:  # the layer has all its weights at once, beside the last one's gradients
             in_layer += coming + 2 * sum(matrices) // model.layers
         elif is_fetched:  # offloaded activations peak in attention, between two products with weights
             in_layer += coming + (group if group > matrix else matrix * (not mode.activations))
+        if saved.cuts.layer:  # the gradients of the MLP's pieces add up in fp32
+            in_layer += mlp // element * footprint.SUM_BYTES * is_trained
+        if self.shape.tied and mode.activations:  # the output layer's gradient waits for the embedding's
+            in_layer += head * is_trained
+        if saved.cuts.loss:
+            logits = saved.cuts.loss * model.logits * logit_bytes(element)
+            # A piece's gradient comes when most of its logits have gone. Weights are prefetched only when all have.
+            beyond_logits = max(0, head * is_trained + max(_LAST_LOGITS * logits, coming * is_fetched) - logits)
+            in_loss = head * is_fetched + head // element * footprint.SUM_BYTES * is_trained + int(beyond_logits)
         return max(saved.in_loss + in_loss, saved.in_layer + in_layer)
 
     def _saving_bytes(self, mode: Mode, planned: Plan) -> int:
@@ -137,10 +169,3 @@ class Job:
         if mode.ratio or mode.flatten or mode.level is not None:
             return max(spec.size for spec in self.specs if spec.gradient) * 4
         return 2 * sum(lane.state_bytes for lane in planned.lanes)
-
-
-@cache
-def _planned(job: Job, placement: Placement) -> tuple[Plan, footprint.Footprint, int]:
-    """The ways to keep the activations share one plan."""
-    planned = plan(job.specs, placement)
-    return planned, footprint.peak(planned), footprint.stored(planned).device

@@ -45,7 +45,16 @@ def _decoder(config: Config) -> Shape:
         family,
         weights,
         Architecture(
-            layers=layers, hidden=hidden, heads=heads, query=query, inner=inner, logits=vocabulary, is_decoder=True
+            layers=layers,
+            hidden=hidden,
+            heads=heads,
+            query=query,
+            key=key,
+            inner=inner,
+            logits=vocabulary,
+            is_decoder=True,
+            cuts_loss=True,
+            cuts_layers=family not in _MIXTURES,
         ),
         tied=tied,
         buffer_bytes=tables * (family in _WITH_TABLES),
@@ -123,7 +132,7 @@ def _encoder(config: Config) -> Shape:
     weights += [Weight((hidden, hidden)), *vectors(hidden), Weight((hidden, labels)), *vectors(labels)]
     heads = _number(config, "num_attention_heads", "n_heads", default=max(1, hidden // 64))
     architecture = Architecture(
-        layers=layers, hidden=hidden, heads=heads, query=hidden, inner=inner, logits=0, is_decoder=False
+        layers=layers, hidden=hidden, heads=heads, query=hidden, key=hidden, inner=inner, logits=0, is_decoder=False
     )
     return Shape(config["model_type"], weights, architecture)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from trainer_plugins.commands import CommandError, counting, modes, plan_text
 from trainer_plugins.commands.estimates import ASSUMED_LENGTH, Job
+from trainer_plugins.commands.longest import longest_sequence
 from trainer_plugins.commands.modes import Mode
 from trainer_plugins.foundation.sizes import parse_size
 from trainer_plugins.planning import rounds
@@ -29,6 +30,7 @@ _SPEEDS = {  # by field: the option, its unit, and what it is the speed of
 }
 _PRECISIONS = {"bf16": ["--bf16", "--fp16_opt_level", "O2"], "fp16": ["--fp16", "--fp16_opt_level", "O2"], "fp32": []}
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_MASKS = "the mask for each pair of tokens that PaddleNLP builds even for flash attention, unless USE_CASUAL_MASK=True"
 _LEFT_OUT = [
     "the driver's context, library workspaces, buffers of collectives and the allocator's fragmentation (--reserve)",
     "the host memory of Python and the data, and the disk space of checkpoints",
@@ -77,14 +79,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.ranks % options.machines:
         raise CommandError(f"--ranks {options.ranks} counts all devices, so it has to be a multiple of --machines.")
-    if options.reserve is None:
-        options.reserve = int(_RESERVED_SHARE * options.device_memory) if options.sequence_length else 0
+    beside_activations = int(_RESERVED_SHARE * options.device_memory) if options.reserve is None else options.reserve
+    options.reserve = beside_activations if options.sequence_length else options.reserve or 0
     job = _job(options)
     shape, counts_activations = job.shape, bool(job.sequence_length and job.shape.architecture)
     kinds = modes.simplest_first(options.ranks)
-    tried = [mode for kind in kinds for mode in (kind.variants() if counts_activations else [kind])]
-    tried += [part for mode in tried for part in _partly_streamed(job, mode, options)]
-    rows = sorted((_row(job, mode, options) for mode in tried), key=lambda row: row["step_seconds"])
+    variants = [mode for kind in kinds for mode in kind.variants()]
+    tried = variants if counts_activations else kinds
+    in_part = [part for mode in tried for part in _partly_streamed(job, mode, options)]
+    rows = sorted((_row(job, mode, options) for mode in tried + in_part), key=lambda row: row["step_seconds"])
+    longest = _longest(replace(job, reserve=beside_activations), variants + in_part * counts_activations, options)
     settings = "model dtype ranks machines device_memory host_memory reserve sequence_length batch_size lora_rank"
     no_length = f"activations and logits (give --sequence-length); the times are for {ASSUMED_LENGTH} tokens a row"
     report = {
@@ -96,16 +100,19 @@ def run(options: argparse.Namespace) -> int:
         "activations": _activations(job) if counts_activations else None,
         "modes": rows,
         "fastest": next((row for row in rows if row["fits"]), None),
-        "left_out": [no_length] * (not job.sequence_length) + shape.uncounted + _LEFT_OUT,
+        "longest_sequence": longest,
+        "left_out": [no_length] * (not job.sequence_length) + [_MASKS] * job.flash + shape.uncounted + _LEFT_OUT,
     }
     print(json.dumps(report, indent=2) if options.json else plan_text.text(report))
     return 0 if report["fastest"] else 1
 
 
 def _job(options: argparse.Namespace) -> Job:
+    shape, dtype = counting.shape_of(options.model, options.parameters), _DTYPES[options.dtype]
     return Job(
-        shape=counting.shape_of(options.model, options.parameters),
-        dtype=_DTYPES[options.dtype],
+        shape=shape,
+        specs=shape.specs(dtype, options.lora_rank),
+        dtype=dtype,
         ranks=options.ranks,
         accumulation=options.accumulation,
         bucket_mb=options.bucket_mb,
@@ -139,6 +146,21 @@ def _partly_streamed(job: Job, mode: Mode, options: argparse.Namespace) -> list[
     return [replace(mode, ratio=ratio) for ratio in ratios if ratio and ratio < 1]
 
 
+def _longest(job: Job, tried: list[Mode], options: argparse.Namespace) -> dict[str, Any] | None:
+    """The most tokens in a row, with the fastest mode that takes them. Only a decoder's rows are that long."""
+    if not (job.shape.architecture and job.shape.architecture.is_decoder):
+        return None
+
+    def row(mode: Mode, length: int) -> dict[str, Any]:
+        return _row(replace(job, sequence_length=length), mode, options)
+
+    if not (tokens := longest_sequence(tried, lambda mode, length: row(mode, length)["fits"])):
+        return None
+    fitting = (found for mode in tried if (found := row(mode, tokens))["fits"])
+    mode = min(fitting, key=lambda found: found["step_seconds"])
+    return {"tokens": tokens, "flash_attention": job.flash, "mode": mode}
+
+
 def _activations(job: Job) -> dict[str, int | str]:
     return {
         "plain": job.activations(Mode()).device,
@@ -150,7 +172,7 @@ def _activations(job: Job) -> dict[str, int | str]:
 def _row(job: Job, mode: Mode, options: argparse.Namespace) -> dict[str, Any]:
     estimate, neighbours = job.estimate(mode), options.ranks // options.machines
     exceeded = {
-        "device": estimate.device + options.reserve > options.device_memory,
+        "device": estimate.device + job.reserve > options.device_memory,
         "host": options.host_memory is not None and estimate.host_peak * neighbours > options.host_memory,
     }
     flags = _PRECISIONS[options.dtype] + mode.flags(job.offload(mode))

@@ -33,7 +33,12 @@ def text(report: Report) -> str:
         )
     if report["buffer_bytes"]:
         lines.append(f"Rotary tables take {size_text(report['buffer_bytes'])}, on the host if the weights are there.")
-    return "\n".join([*lines, _advice(report), "", "Left out:", *(f"- {item}" for item in report["left_out"])])
+    lines.append(_advice(report))
+    if longest := report["longest_sequence"]:
+        attention = "flash attention" if longest["flash_attention"] else "plain attention (see --flash-attention)"
+        lines.append(f"The longest sequence that fits is {longest['tokens']:,} tokens, with {attention}:")
+        lines.append(f"  {shlex.join(longest['mode']['flags']) or '(no flags)'}")
+    return "\n".join([*lines, "", "Left out:", *(f"- {item}" for item in report["left_out"])])
 
 
 def _one_of_each_kind(rows: list[Row]) -> list[Row]:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from trainer_plugins.planning import pieces
+
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
@@ -10,9 +12,28 @@ class Architecture:
     hidden: int
     heads: int
     query: int  # the width of all heads together
+    key: int  # and of all keys, which the values have too
     inner: int  # of the feed-forward part, or of all the experts that one token meets
     logits: int  # for each token
     is_decoder: bool
+    # Whether --offload_activations can run its loss in pieces, and its MLPs and norms.
+    cuts_loss: bool = False
+    cuts_layers: bool = False
+
+
+class Cuts(NamedTuple):
+    """The tokens of a piece, or 0 for what runs whole."""
+
+    loss: int = 0
+    layer: int = 0
+
+
+def cuts(model: Architecture, tokens: int, element: int, room: int, bucket_bytes: int) -> Cuts:
+    """Of a micro-batch under --offload_activations. `room` is as in `pieces.py`."""
+    loss = pieces.loss_tokens(model.logits, model.hidden, room, bucket_bytes) if model.cuts_loss else tokens
+    sizes = model.hidden, model.inner, element, room
+    is_long = model.cuts_layers and tokens > max(pieces.longest_whole(*sizes), pieces.layer_tokens(*sizes))
+    return Cuts(loss * (loss < tokens), pieces.layer_tokens(*sizes) * is_long)
 
 
 class Activations(NamedTuple):
@@ -20,10 +41,16 @@ class Activations(NamedTuple):
     in_layer: int  # and while the last layer runs
     host: int
     saved: int  # for the backward pass, on either side
+    cuts: Cuts = Cuts()
 
     @property
     def device(self) -> int:
         return max(self.in_loss, self.in_layer)
+
+
+def logit_bytes(element: int) -> int:
+    """At the peak of the loss. In fp32 there is no copy in half precision."""
+    return pieces.LOGIT_BYTES if element < 4 else 2 * element
 
 
 def activations(
@@ -36,6 +63,7 @@ def activations(
     recompute: bool,
     offloaded: bool,
     frozen: bool,
+    cut: Cuts,
 ) -> Activations:
     """`element` is the bytes of a value. Without `flash`, attention keeps a score for each pair of tokens.
 
@@ -51,10 +79,15 @@ def activations(
     else:  # with the masks of dropout
         layer = 2 * hidden + 8 * element * hidden + 2 * inner + scores * (2 * element + 1)
         temporaries, in_attention = 2 * inner, 0
+    if cut.layer:  # of a norm and of the MLP, only the input is kept
+        layer = element * (4 * hidden + 2 * model.query + 2 * model.key) + scores * (4 + 2 * is_half)
+        temporaries = max(10 * scores, (7 if recompute else 4) * element * hidden)  # gradients, and what is prefetched
     kept = model.layers * (element * hidden if recompute else layer)
-    in_loss = model.logits * (8 + 2 * is_half) + 8 * hidden
     in_layer = temporaries + layer * recompute
     if offloaded and not recompute:
-        in_layer = max(in_attention, 2 * inner + layer // 2)
+        in_layer = max(in_attention, temporaries + layer // 2 if cut.layer else 2 * inner + layer // 2)
     tokens, staying = rows * length, kept * (not offloaded)
-    return Activations(*(tokens * size for size in (staying + in_loss, staying + in_layer, kept * offloaded, kept)))
+    logits = (cut.loss or tokens) * model.logits * logit_bytes(element)
+    piece = cut.layer * (pieces.mlp_token_bytes(hidden, model.inner, element) + 3 * inner * frozen)  # with adapters
+    in_loss, in_layer = tokens * (staying + 8 * hidden) + logits, tokens * (staying + in_layer) + piece
+    return Activations(in_loss, in_layer, tokens * kept * offloaded, tokens * kept, cut)

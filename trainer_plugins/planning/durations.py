@@ -28,6 +28,7 @@ class Work:
     micro_batches: int = 1
     rounds: int | None = None  # in which they run: see `rounds.py`. None is one micro-batch a round
     recompute: bool = False
+    repeated_flops: float = 0  # that its backward pass adds for what has run in pieces
     activation_bytes: float = 0  # that a micro-batch sends to the host and fetches again
     reference_flops: float = 0  # of a frozen second model
     reference_bytes: int = 0  # of its weights, if they stream
@@ -79,7 +80,7 @@ def _round(plan: Plan, work: Work, speeds: Speeds, size: int, *, is_first: bool,
     reduced = sum(_elements(lane) * gradient_size(lane) for lane in lanes if lane.traits.level >= 2)
     reduced += is_last * sum(_averaged_bytes(lane) for lane in lanes if not lane.traits.host_sum)
     backward = max(
-        products * (1 + trained + work.recompute),
+        products * (1 + trained + work.recompute) + size * work.repeated_flops / speeds.flops,
         fetched + activations,
         down / speeds.link,
         added / speeds.host,

@@ -129,7 +129,7 @@ def _in_backward(plan: Plan) -> int:
 def _fetched(plan: Plan) -> int:
     """The weights of the layer that runs, and those that come next. Level 3 counts its own."""
     groups = group_bytes(plan)
-    return max(groups) + ahead(groups) if groups and plan.placement.level < 3 else 0
+    return min(max(groups) + ahead(groups), sum(groups)) if groups and plan.placement.level < 3 else 0
 
 
 def _leaving_blocks(plan: Plan) -> int:

@@ -31,4 +31,9 @@ def longest_whole(hidden: int, inner: int, itemsize: int, room: int) -> int:
 
 def layer_tokens(hidden: int, inner: int, itemsize: int, room: int) -> int:
     """Of a piece of an MLP or a norm."""
-    return max(1, room // _LAYER_PIECES_IN_THE_ROOM // (itemsize * (_INNER_WIDTHS * inner + 4 * hidden)))
+    return max(1, room // _LAYER_PIECES_IN_THE_ROOM // mlp_token_bytes(hidden, inner, itemsize))
+
+
+def mlp_token_bytes(hidden: int, inner: int, itemsize: int) -> int:
+    """What each token of a piece has at the peak of an MLP's backward pass."""
+    return itemsize * (_INNER_WIDTHS * inner + 4 * hidden)
