@@ -18,6 +18,9 @@ EXAMPLE := examples/finetune_causal_lm.py
 CAP := 256MiB
 CAPPED := $(BIN)/python -m tests.emulated_device --cap $(CAP) $(EXAMPLE) --device npu --bf16 --fp16_opt_level O2 \
 	--sequence_length 32 --held_out_sequences 4 --max_steps 4 --logging_steps 1
+LONG := $(CAPPED) --lora --flash_attention --recompute --offload_parameters \
+	--sequence_length 1024 --held_out_sequences 0 --max_steps 1 --warmup_ratio 0
+LONG_LOG := build/example-capped-long.log
 STOCK_LOG := build/example-capped-stock.log
 RANK_LOGS := build/example-ranks
 RANK_SECONDS := 300
@@ -42,6 +45,11 @@ example-capped: $(ENV)
 	@grep '^MemoryError' $(STOCK_LOG) || { tail -n 30 $(STOCK_LOG); echo "That is no MemoryError."; exit 1; }
 	@echo "== With --offload_parameters and --offload_activations, it must train."
 	$(CAPPED) --offload_parameters --offload_activations $(ARGS)
+	@echo "== For LoRA on 1,024 tokens, streaming the weights must be too little. The output is in $(LONG_LOG)."
+	! $(LONG) $(ARGS) > $(LONG_LOG) 2>&1
+	@grep '^MemoryError' $(LONG_LOG) || { tail -n 30 $(LONG_LOG); echo "That is no MemoryError."; exit 1; }
+	@echo "== With --offload_activations, which takes the logits in pieces, it must train."
+	$(LONG) --offload_activations $(ARGS)
 
 # A one-card script on two ranks of this machine. The launcher shows rank 0's output, and keeps a log for each rank.
 example-ranks: $(ENV)

@@ -8,6 +8,7 @@
 Every trainer flag works, and overrides the defaults below. `--help` lists them.
 """
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -38,6 +39,7 @@ class ModelArguments:
     )
     lora: bool = field(default=False, metadata={"help": "Train LoRA adapters on the projections, and nothing else."})
     lora_rank: int = field(default=8, metadata={"help": "The rank of the adapters."})
+    flash_attention: bool = field(default=False, metadata={"help": "Keep no attention scores. The CPU cannot do that."})
 
 
 @dataclass
@@ -47,7 +49,7 @@ class DataArguments(FileArguments):
         metadata={"help": "Without a file: plain text, or questions and answers.", "choices": ["reference", "answers"]},
     )
     sequence_length: int = field(default=128, metadata={"help": "The most tokens in a sequence."})
-    held_out_sequences: int = field(default=8, metadata={"help": "Sequences to measure the held-out loss on."})
+    held_out_sequences: int = field(default=8, metadata={"help": "Sequences for the held-out loss; 0 skips it."})
 
 
 def read(data: DataArguments) -> list[str] | list[Conversation]:
@@ -90,8 +92,11 @@ def main() -> None:
     items = read(data)
     folder = models.find(options.model_name_or_path)
     train_set, held_out_set = encode(items, folder, data)
+    if options.flash_attention:
+        # Or PaddleNLP builds a mask for each pair of tokens even so. Rows that are padded on the right need none.
+        os.environ["USE_CASUAL_MASK"] = "True"
     # PaddleNLP reports a tied `lm_head.weight` as newly initialized. It is the embedding, which does load.
-    model = models.load(AutoModelForCausalLM, folder, args)
+    model = models.load(AutoModelForCausalLM, folder, args, use_flash_attention=options.flash_attention)
     if options.lora:
         model = with_lora(model, options.lora_rank)
 

@@ -42,6 +42,9 @@ def start(defaults: list[str], *argument_classes: type) -> tuple[Any, ...]:
 def train(trainer: Trainer, *metrics: str) -> str:
     """Trains or resumes, and describes the held-out metrics of the model as it was loaded and as it is now."""
     trainer.add_callback(SeedByProgress())
+    if not trainer.eval_dataset:
+        result = trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint)
+        return f"\nTraining loss: {result.training_loss:.3f}"
     before = trainer.evaluate()
     trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint)
     after = trainer.evaluate()

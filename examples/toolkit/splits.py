@@ -20,7 +20,7 @@ def hold_out(items: list[Item], count: int) -> tuple[list[Item], list[Item]]:
         )
     items = list(items)
     random.Random(0).shuffle(items)
-    count = max(1, min(count, len(distinct) // 5))
+    count = max(0, min(count, max(1, len(distinct) // 5)))
     held_out = dict(list({repr(item): item for item in items}.items())[:count])
     return [item for item in items if repr(item) not in held_out], list(held_out.values())
 
