@@ -164,7 +164,7 @@ ALL_OUT = "parameters + activations + recompute"
 @pytest.mark.parametrize(
     ("config", "name", "mebibytes", "argv"),
     [
-        (LONG, ALL_OUT, 16, ()),
+        (LONG | {"max_position_embeddings": 1024}, ALL_OUT, 24, ("--sequence-length", "1024")),
         (LONG, "parameters + activations", 16, LORA),
         (WORDY | {"tie_word_embeddings": True}, ALL_OUT, 64, ()),
         (WORDY, "activations + recompute", 64, (*LORA, "--bucket-mb", "32")),

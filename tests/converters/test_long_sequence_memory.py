@@ -28,3 +28,10 @@ def test_one_more_token(tmp_path):
     cost = (large - small) / (long - short) / hidden
     print(f"One more token costs {cost:.1f} hidden sizes of device bytes.")
     assert 0 < cost <= 36
+
+
+def test_few_logits_stay_whole_beside_a_large_trained_weight(tmp_path):
+    """Its gradient in fp32 would weigh more than the logits that pieces save."""
+    size = SMALL | {"vocab_size": 24576, "num_hidden_layers": 1}
+    weight = 2 * size["vocab_size"] * size["hidden_size"]
+    assert peak_bytes(tmp_path, size, 80, **OFFLOADED) < 3.5 * weight  # pieces take it 4 times

@@ -63,7 +63,7 @@ class Job:
         element, cut = dtypes.itemsize(self.dtype), Cuts()
         if mode.activations and self.room is not None:
             tokens, room = self.batch_size * self.sequence_length, max(0, self.room - lasting)
-            cut = cuts(model, tokens, element, room, int(self.bucket_mb * 2**20))
+            cut = cuts(model, tokens, element, room, int(self.bucket_mb * 2**20), frozen=bool(self.lora_rank))
         options = {"flash": self.flash, "recompute": mode.recompute, "offloaded": mode.activations}
         options["frozen"] = bool(self.lora_rank)
         return activations(model, self.batch_size, self.sequence_length, element, cut=cut, **options)

@@ -63,7 +63,8 @@ def loss_in_pieces(
     if piece_tokens is not None and (type(piece_tokens) is not int or piece_tokens < 1):
         raise ValueError(f"piece_tokens is a whole number of at least 1, not {piece_tokens!r}.")
     logits = Logits(head, hidden, {}, Sizes(room=room.for_passes(None)))
-    logits.tokens = piece_tokens or logits.tokens
+    if piece_tokens:
+        logits.tokens = logits.longest_whole = piece_tokens
     rows, own = np.arange(tensors.count(labels)), loss or partial(_cross_entropy, ignore_index=ignore_index)
     if obstacle := logits.obstacle(labels, ignore_index, own):
         raise ValueError(f"loss_in_pieces cannot cut this output layer with its loss, which {obstacle}. Run it whole.")
@@ -79,6 +80,8 @@ class Logits:
         matrix = max(head.parameters(), key=tensors.count, default=None)
         self.words = width if matrix is None else max(1, tensors.count(matrix) // width)
         self.tokens = pieces.loss_tokens(self.words, width, sizes.room, sizes.bucket_bytes)
+        is_trained = self._has_gradients and matrix is not None and not matrix.stop_gradient
+        self.longest_whole = max(self.tokens, pieces.longest_whole_loss(self.words, width) * is_trained)
 
     def whole(self) -> Tensor:
         return self._of(self.hidden)
@@ -115,7 +118,7 @@ class Logits:
         # Under stock the weights get a gradient of zeros even so.
         kept = counted if len(counted) else np.arange(1)
         x, own_labels = self._input(rows[kept]), paddle.to_tensor(values[kept] if len(counted) else values[:1] * 0)
-        if len(kept) <= self.tokens or ambient.widens_gradients_after_each_pass():
+        if len(kept) <= self.longest_whole or ambient.widens_gradients_after_each_pass():
             found = loss(self._of(x.unsqueeze(0)).squeeze(0), own_labels)
         else:
             found = self._in_pieces(x, own_labels, loss, is_cross_entropy=is_cross_entropy)

@@ -28,12 +28,13 @@ class Cuts(NamedTuple):
     layer: int = 0
 
 
-def cuts(model: Architecture, tokens: int, element: int, room: int, bucket_bytes: int) -> Cuts:
+def cuts(model: Architecture, tokens: int, element: int, room: int, bucket_bytes: int, *, frozen: bool) -> Cuts:
     """Of a micro-batch under --offload_activations. `room` is as in `pieces.py`."""
     loss = pieces.loss_tokens(model.logits, model.hidden, room, bucket_bytes) if model.cuts_loss else tokens
     sizes = model.hidden, model.inner, element, room
     is_long = model.cuts_layers and tokens > max(pieces.longest_whole(*sizes), pieces.layer_tokens(*sizes))
-    return Cuts(loss * (loss < tokens), pieces.layer_tokens(*sizes) * is_long)
+    whole_loss = max(loss, 0 if frozen else pieces.longest_whole_loss(model.logits, model.hidden))
+    return Cuts(loss * (tokens > whole_loss), pieces.layer_tokens(*sizes) * is_long)
 
 
 class Activations(NamedTuple):

@@ -8,6 +8,7 @@ from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB
 LOGIT_BYTES = 10  # at the peak of the loss: the logit in half precision, and its softmax and gradient in fp32
 _LOSS_PIECES_IN_THE_ROOM, _LAYER_PIECES_IN_THE_ROOM, _WHOLE_LAYERS_IN_THE_ROOM = 8, 16, 2
 _BUCKETS_IN_A_PIECE = 4
+_SUMMED_BYTES = 6  # for an element of the output weight: the sum of its gradients, and the gradient of one piece
 # The elements that one token has in a decoder layer at its peak, in widths of the MLP and in hidden sizes.
 _INNER_WIDTHS, _HIDDEN_WIDTHS = 5, 22
 
@@ -22,6 +23,15 @@ def loss_tokens(words: int, hidden: int, room: int, bucket_bytes: int) -> int:
     if bucket_bytes < DEFAULT_BUCKET_MB * 2**20:
         most = min(most, max(_BUCKETS_IN_A_PIECE * bucket_bytes // (LOGIT_BYTES * words), hidden // 4))
     return max(1, most)
+
+
+def longest_whole_loss(words: int, hidden: int) -> int:
+    """The most tokens for which pieces would cost a trained output layer more memory than they save.
+
+    They need its gradient in fp32 beside that of a piece, which for Qwen2.5-7B weighs as much as the logits of 2,150
+    tokens. Less than a default bucket does not count.
+    """
+    return _SUMMED_BYTES * hidden // LOGIT_BYTES if _SUMMED_BYTES * hidden * words > DEFAULT_BUCKET_MB * 2**20 else 0
 
 
 def longest_whole(hidden: int, inner: int, itemsize: int, room: int) -> int:
