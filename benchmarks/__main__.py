@@ -32,7 +32,9 @@ def main() -> None:
     )
     parser.add_argument("--peers", type=Path, default=".venv-peers", help="their environment (default: %(default)s)")
     parser.add_argument("--output", type=Path, default="build/benchmarks", help="default: %(default)s")
-    parser.add_argument("--chart", type=Path, default="docs/chart.png", help="default: %(default)s")
+    parser.add_argument(
+        "--chart", type=Path, default="docs/chart.png", help="long_sequences.png goes beside it (default: %(default)s)"
+    )
     args = parser.parse_args()
     if unknown := [name for name in args.suites if name not in SUITES]:
         parser.error(f"there is no suite named {unknown[0]}. Choose from: {', '.join(SUITES)}.")
@@ -53,6 +55,8 @@ def main() -> None:
     is_complete = all((settings.output / f"{name}.json").exists() for name in chart.SUITES)
     if is_complete and set(chart.SUITES) & set(args.suites):
         chart.draw(settings.output, args.chart)
+    if "long_sequences" in args.suites:
+        chart.draw_long_sequences(settings.output, args.chart.with_name("long_sequences.png"))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Draws the README's chart from the results of three suites."""
+"""Draws the README's chart from the results of three suites, and the chart of long sequences from its own."""
 
 import json
 import statistics
@@ -56,4 +56,30 @@ def draw(results: Path, target: Path) -> None:
         axes.invert_yaxis()
         axes.margins(x=0.12)
         axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(target, dpi=110)
+
+
+def draw_long_sequences(results: Path, target: Path) -> None:
+    points = json.loads((results / "long_sequences.json").read_text())["measurements"]
+    figure = Figure(figsize=(7, 3.8), layout="constrained")
+    axes, tokens, job = figure.subplots(), [point["tokens"] for point in points], points[0]
+    for key, color, label in (
+        ("stock_bytes", OTHERS, "stock"),
+        ("our_bytes", OURS, f"--offload_parameters --offload_activations, in {job['cap_bytes'] >> 20} MiB"),
+    ):
+        sizes = [point[key] / 2**20 for point in points]
+        axes.plot(tokens, sizes, "o-", color=color, label=label)
+        for place in zip(tokens, sizes, strict=True):
+            axes.annotate(f"{place[1]:.0f}", place, (0, 7), textcoords="offset points", ha="center")
+    axes.set_title(
+        f"Peak device memory, MiB: a Llama of {job['num_hidden_layers']} layers, width {job['hidden_size']}, "
+        f"{job['vocab_size']:,} words\n(bf16 O2, flash attention, --recompute, emulated accelerator)",
+        fontsize=11,
+    )
+    axes.set_xticks(tokens, [f"{count:,}" for count in tokens])
+    axes.set_xlabel("Tokens in a row")
+    axes.margins(y=0.12)
+    axes.set_ylim(bottom=0)
+    axes.legend(frameon=False, loc="upper left")
+    axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(target, dpi=110)
