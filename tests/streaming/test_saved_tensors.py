@@ -17,6 +17,7 @@ from tests import emulated_device as emu
 from tests.support import array, assert_close
 from tests.support.streaming import STREAMED, trained
 from trainer_plugins.foundation.patches import Patches
+from trainer_plugins.hooks import saved_hooks
 from trainer_plugins.memory.link import Link
 from trainer_plugins.runtime.activations import offload_activations
 
@@ -225,3 +226,15 @@ def test_an_error_in_forward_leaves_no_hooks():
     emu.reset_counters()
     gradient(lambda x: squares(squares(x)), offloads=False)
     assert emu.counters()["d2h_bytes"] == 24 * 20 * 16 * 4  # the gradient that this test reads
+
+
+def test_hooks_outlast_a_micro_batch_that_waits_without_gradients():
+    def function(x, waits):
+        with rounding():
+            if waits:
+                with paddle.no_grad():
+                    saved_hooks.set_aside()()
+            return squares(x)
+
+    expected = gradient(partial(function, waits=False), offloads=False)[0]
+    np.testing.assert_array_equal(gradient(partial(function, waits=True), offloads=True)[0], expected)

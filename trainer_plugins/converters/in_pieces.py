@@ -175,10 +175,8 @@ def _apart(*, has_gradients: bool) -> Iterator[None]:
         yield
     finally:
         outside.restore()
-        # Paddle ignores hooks on saved tensors that are set while gradients are off, as in a `PyLayer`'s `forward`.
-        with paddle.set_grad_enabled(True):
-            for put_back in taken:
-                put_back()
+        for put_back in taken:
+            put_back()
 
 
 def _rows(values: Tensor, first: int, most: int) -> Tensor:

@@ -148,7 +148,7 @@ class LazyLogits:
         return (losses.sum(dtype="float32") / max(1, count)).astype(losses.dtype)
 
     def _is_one_piece(self) -> bool:
-        return self.rows.size <= self.source.tokens
+        return self.rows.size <= self.source.longest_whole
 
     def _each_piece(self, each: Callable[[Tensor], None]) -> None:
         with self._computing():

@@ -19,7 +19,7 @@ from paddle.autograd import saved_tensors_hooks
 from paddle.base import core
 
 from trainer_plugins.compat import names
-from trainer_plugins.compat.paddle import tensors
+from trainer_plugins.compat.paddle import modes, tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.hooks import hook_errors, saved_tensors
@@ -71,11 +71,13 @@ class _Place:
         _reset()
         if savers:
             combined = _Combined(theirs, savers)
-            _register(*map(hook_errors.noting, _keeping_offsets(Hooks(combined.pack, combined.unpack))))
+            _put_in_place(*map(hook_errors.noting, _keeping_offsets(Hooks(combined.pack, combined.unpack))))
         elif theirs:
-            _register(*_keeping_offsets(theirs))
+            _put_in_place(*_keeping_offsets(theirs))
 
     def _on_register(self, original: Callable[..., None], pack: Callable, unpack: Callable) -> None:
+        if not modes.has_gradients():  # Paddle ignores them then
+            return
         if self.theirs:
             original(pack, unpack)  # raises, as it would without us
         theirs = Hooks(pack, unpack)
@@ -85,6 +87,16 @@ class _Place:
 
 
 _place = cache(_Place)
+
+
+def _put_in_place(pack: Callable, unpack: Callable) -> None:
+    """Paddle ignores hooks that are set while gradients are off, which would lose those around a `no_grad`."""
+    had_gradients = modes.has_gradients()
+    try:
+        modes.set_gradients(True)
+        _register(pack, unpack)
+    finally:
+        modes.set_gradients(had_gradients)
 
 
 def watch() -> None:
@@ -192,7 +204,7 @@ def _read(packed: object) -> object:
 def _found_in_place() -> Hooks | None:
     """Those of a `with` block that began before we looked. Such a block holds its `__exit__` method until it ends."""
     try:
-        _register(id, id)
+        _put_in_place(id, id)
     except ValueError:
         for found in gc.get_objects():
             if type(found) is MethodType and found.__func__ is saved_tensors_hooks.__exit__:
