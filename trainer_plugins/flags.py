@@ -57,3 +57,4 @@ class Flags:
     offload_device_memory: str = _option(
         None, "What --offload_auto may use, such as 20GB. Default: most of what is free."
     )
+    offload_frozen_bits: int = _option(None, "Round frozen matrices to 8 or 4 bits, which changes the mathematics.")

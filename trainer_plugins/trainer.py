@@ -17,7 +17,7 @@ from trainer_plugins.compat.paddle.optimizers import AnyOptimizer
 from trainer_plugins.compat.trainers import fleet, saves
 from trainer_plugins.compat.trainers.trainer_types import Arguments
 from trainer_plugins.foundation.patches import overriding
-from trainer_plugins.training import lack_of_room
+from trainer_plugins.training import lack_of_room, saving
 from trainer_plugins.training.run import run_of
 
 
@@ -103,6 +103,7 @@ class TrainerMixin:
 
     @overriding
     def save_model(self, *args: Any, **kwargs: Any) -> None:
+        saving.leave_files_in_the_way(self, *args, **kwargs)
         with piecewise.writing(self) if self._uses_plugins() else nullcontext():
             super().save_model(*args, **kwargs)  # type: ignore[misc]
 

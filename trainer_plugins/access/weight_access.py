@@ -45,6 +45,9 @@ class WeightAccess(ValueKeeper):
         group = self._groups.by_tensor[id(tensor)]
         return turns.taking(group.source.read, group.index(id(tensor)), start, length)
 
+    def has_values_in_place(self, tensor: Tensor) -> bool:
+        return super().has_values_in_place(tensor) and not self._groups.by_tensor[id(tensor)].is_rounded
+
     def hold(self, tensor: Tensor) -> Callable[[], None]:
         return turns.taking(self._hold, tensor, Effect.SHARES)
 
@@ -140,17 +143,21 @@ class WeightAccess(ValueKeeper):
                 # Held for as long as the outer layer runs, it should not bring its whole block along.
                 self._calls.use([group := self._groups.split_off(tensor)])
             return group
+        for_pass = backward.is_running()
         if not group.is_present:
             if self.borrowed.is_due:
                 self.sweep()
             group = self._groups.split_off(tensor, for_good=False)  # the code pays for no more than it touches
-            self._fetcher.for_user(group, tensor.name)
+            self._fetcher.for_user(group, tensor.name, for_pass=for_pass)
+        elif group.shows_originals if for_pass else group.is_rounded:
+            group.switch(for_pass=for_pass)
         self.borrowed.lend(group)
         return group
 
     def _is_recomputing_with(self, group: Group) -> bool:
         """Whether stock code runs a part of a block again, in that block's backward pass."""
-        is_held = group.is_present and group.holders and not self._calls.running and backward.is_running()
+        is_held = group.is_present and group.holders and not group.shows_originals
+        is_held = is_held and not self._calls.running and backward.is_running()
         return bool(is_held) and not callers.is_for_user()
 
     def _count_holders(self) -> None:

@@ -60,6 +60,9 @@ def _choices(
     given: Offload, model: Layer, optimizer: AnyOptimizer, budget: int, *, keeps_state: bool, has_own_ranks: bool
 ) -> Choices:
     """What the user has asked for stays. With `keeps_state` that includes the whole state."""
+    # Rounded state must not depend on the card: the result would.
+    is_fixed = keeps_state or given.parameters or given.state_bits != EXACT or given.ratio != 1
+    given = given.with_implied()
     weight_bytes = sum(map(tensors.size, model.parameters()))
     given = replace(given, bucket_mb=given.bucket_mb or fitting.bucket_mb(budget, weight_bytes))
     is_look_ahead = any(map(optimizers.is_look_ahead, optimizers.chain(optimizer)))
@@ -69,8 +72,6 @@ def _choices(
         parameters=given.parameters or (can_stream(has_own_ranks=has_own_ranks) and not is_look_ahead),
         activations=given.activations or not (versions.is_paddle_2() or layers.is_compiled(model)),
     )
-    # Rounded state must not depend on the card: the result would.
-    is_fixed = keeps_state or given.parameters or given.state_bits != EXACT or given.ratio != 1
     return Choices(most, given, given.ratio if is_fixed else None)
 
 

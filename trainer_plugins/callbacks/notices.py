@@ -14,6 +14,7 @@ IMPLYING_OFFLOAD = {
     "offload_ratio": 1.0,
     "offload_parameters": False,
     "offload_state_bits": 32,
+    "offload_frozen_bits": None,
     "offload_auto": False,
     "offload_device_memory": None,
 }  # with their defaults

@@ -41,6 +41,7 @@ class OffloadCallback(StepCallback):
         state_bits: 32, the default, is exact. 16 and 8 round Adam's state, and so change the mathematics.
         auto: Whether to measure the first step, and then offload only what the device has no room for.
         device_memory: What `auto` may use of the device, such as "20GB". It implies `auto`.
+        frozen_bits: 8 or 4 round the frozen matrices, and so change the mathematics. It implies `parameters`.
     """
 
     flag = "offload_optimizer"
@@ -59,11 +60,13 @@ class OffloadCallback(StepCallback):
         state_bits: int | None = None,
         auto: bool | None = None,
         device_memory: str | int | None = None,
+        frozen_bits: int | None = None,
     ) -> None:
         self._auto, self._budget = auto, auto_offload.budget_of(device_memory)
         path = expanded(directory)
         given = {"update": update, "bucket_mb": bucket_mb, "gradients": gradients, "directory": path, "ratio": ratio}
         given |= {"parameters": parameters, "activations": activations, "state_bits": state_bits}
+        given |= {"frozen_bits": frozen_bits}
         self._given: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         Offload(**self._given)
 
@@ -74,7 +77,7 @@ class OffloadCallback(StepCallback):
 
     def _asked_for(self, args: Arguments) -> Offload:
         offload = replace(from_flags(args), **self._given)
-        return replace(offload, gradients=offload.gradients or offload.parameters)
+        return offload.with_implied()
 
     def _wanted_budget(self, args: Arguments) -> int | None:
         return self._budget or auto_offload.budget_of(getattr(args, "offload_device_memory", None))
@@ -88,10 +91,13 @@ class OffloadCallback(StepCallback):
         has_activations = self._given.get("activations", getattr(args, "offload_activations", False))
         if (has_activations or self._is_auto(args)) and (caller := trainers.calling(state)):
             long_sequences.serve_evaluations(caller.owner, self)
+        asked, model = self._asked_for(args), kwargs.get("model")
+        if isinstance(model, Layer) and (asked.directory or asked.frozen_bits):  # a checkpoint may be loaded next
+            placing.announce(model, asked.directory)
 
     def streams(self, args: Arguments) -> bool:
         may_choose_to = self._is_auto(args) and auto_offload.can_stream(has_own_ranks=False)
-        return may_choose_to or self._given.get("parameters", getattr(args, "offload_parameters", False))
+        return may_choose_to or self._asked_for(args).parameters
 
     def _start_auto(self, args: Arguments, optimizer: AnyOptimizer, model: Layer, loop: Caller) -> Run | None:
         def attach(offload: Offload) -> Run | None:
@@ -101,7 +107,8 @@ class OffloadCallback(StepCallback):
             finally:
                 self._trying = None
 
-        self._fit = auto_offload.begin(self._asked_for(args), self._wanted_budget(args), loop, optimizer, attach)
+        given = replace(from_flags(args), **self._given)
+        self._fit = auto_offload.begin(given, self._wanted_budget(args), loop, optimizer, attach)
         return self._fit.run if self._fit else None
 
     def _start(self, args: Arguments, optimizer: AnyOptimizer, model: Layer | None, loop: Caller | None) -> Run | None:
@@ -123,7 +130,7 @@ class OffloadCallback(StepCallback):
             layer_hooks.before_forward(loop.owner.model, partial(_let_go_if_abandoned, run), run.until_the_end)
         if run and loop and run.placement.offloads_parameters and run.link.remote:
             for other in trainers.other_models(loop.owner):
-                placing.stream(other, run.link, run.placement.group_bytes)
+                placing.stream(other, run.link, run.placement)
         return run
 
     def on_step_begin(
@@ -173,6 +180,7 @@ def from_flags(args: Arguments) -> Offload:
         parameters=getattr(args, "offload_parameters", False),
         activations=getattr(args, "offload_activations", False),
         state_bits=getattr(args, "offload_state_bits", 32),
+        frozen_bits=getattr(args, "offload_frozen_bits", None),
     )
 
 

@@ -13,6 +13,7 @@ import paddle
 
 from trainer_plugins.checkpoint import pickles, safetensors_files
 from trainer_plugins.foundation import dtypes
+from trainer_plugins.memory.filed import Filed
 
 Box = tuple[slice, ...]
 
@@ -35,6 +36,7 @@ class Stored:
     shape: tuple[int, ...]
     dtype: str
     parts: list[_Part] = field(default_factory=list)
+    filed: Filed | None = None  # the same values, if one file has them whole
 
     def whole(self) -> np.ndarray:
         """It takes RAM only if it was saved in parts."""
@@ -51,13 +53,16 @@ def read(folder: Path) -> dict[str, Stored] | None:
     tables = [path for path in folder.glob("*.metadata") if not path.name.endswith(_CACHED_HEADERS)]
     if tables:
         return _read_by_table(tables[0]) if len(tables) == 1 else None
-    arrays = {key: array for path in sorted(folder.glob("*.safetensors")) for key, array in _arrays(path).items()}
-    return {key: _whole(array) for key, array in arrays.items()} or None
+    found: dict[str, Stored] = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        entries = safetensors_files.entries(path)
+        found |= {key: _whole(array, entries[key]) for key, array in _arrays(path).items()}
+    return found or None
 
 
-def _whole(array: np.ndarray) -> Stored:
+def _whole(array: np.ndarray, values: Filed | None) -> Stored:
     dtype = "bfloat16" if array.dtype == np.uint16 else array.dtype.name
-    return Stored(array.shape, dtype, [_Part(array, box((0,) * array.ndim, array.shape))])
+    return Stored(array.shape, dtype, [_Part(array, box((0,) * array.ndim, array.shape))], values)
 
 
 def _read_by_table(path: Path) -> dict[str, Stored] | None:

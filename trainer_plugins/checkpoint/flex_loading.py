@@ -13,6 +13,7 @@ import ast
 import inspect
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ import numpy as np
 import paddle
 
 from trainer_plugins.checkpoint import flex_entries, flex_files
+from trainer_plugins.checkpoint.deferred import Leave
 from trainer_plugins.checkpoint.flex_entries import ShardedWeight
 from trainer_plugins.checkpoint.flex_files import Stored
 from trainer_plugins.compat.paddle import collectives, tensors
@@ -30,25 +32,31 @@ from trainer_plugins.foundation import dtypes, mapped
 from trainer_plugins.foundation.log import logger
 from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.hooks import interception
+from trainer_plugins.memory import filed
+from trainer_plugins.memory.filed import Filed
 
 _PIECE_BYTES = 4 << 20
+_Move = tuple[Any, Any, list[str]]  # a box of a saved tensor, the box that it fills, and what is done on the way
 _FLEX = "paddle.distributed.flex_checkpoint"
 
 
-def load_by_tensor(patches: Patches) -> None:
-    """Until `patches` are undone."""
+def load_by_tensor(patches: Patches, before: Callable[[], None] = lambda: None, leave: Leave | None = None) -> None:
+    """Until `patches` are undone. `before` is called before each load."""
     if flex_entries.exist():
-        patches.wrap(paddle.distributed, "load_state_dict", _load_state_dict)
+        patches.wrap(paddle.distributed, "load_state_dict", partial(_load_state_dict, before, leave))
 
 
-def _load_state_dict(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _load_state_dict(
+    before: Callable[[], None], leave: Leave | None, original: Callable[..., None], *args: Any, **kwargs: Any
+) -> None:
+    before()
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     weights = given["state_dict"]
     if given.get("process_group") is None and given.get("unique_id") is None:
         stored = flex_files.read(Path(given["path"])) if all(map(_is_a_box, weights.values())) else None
         if all(collectives.of_all_ranks(stored is not None)):
             assert stored is not None
-            return load(weights, stored, given.get("aoa_config"))
+            return load(weights, stored, given.get("aoa_config"), leave)
     # The ranks have to send each other what they read, which Paddle does on the device.
     plain = [value for value in weights.values() if isinstance(value, Tensor)]
     with interception.held(plain), replaced(paddle, load=paddle.framework.io.load):
@@ -59,7 +67,9 @@ def _is_a_box(value: object) -> bool:
     return flex_entries.is_one(value) and not getattr(value, "is_flattened", False)
 
 
-def load(weights: Mapping[str, ShardedWeight], stored: Mapping[str, Stored], rules: object = None) -> None:
+def load(
+    weights: Mapping[str, ShardedWeight], stored: Mapping[str, Stored], rules: object = None, leave: Leave | None = None
+) -> None:
     """Every rank calls it. `rules` is an `aoa_config`."""
     engine = _engine(weights, stored, rules) if rules is not None else None
     missing = set()
@@ -76,6 +86,8 @@ def load(weights: Mapping[str, ShardedWeight], stored: Mapping[str, Stored], rul
         else:
             moves = [(wanted, wanted, [])]
         missing |= {source.key for source, _, _ in moves} - stored.keys()
+        if leave and (values := _in_files(moves, stored, wanted)) and leave(flex_entries.tensor_of(weight), values):
+            continue
         parts = [
             (_cut(stored[source.key], source, steps, wanted.dtype), target)
             for source, target, steps in moves
@@ -122,16 +134,36 @@ def _cut(stored: Stored, source: Any, steps: list[str], dtype: str) -> np.ndarra
 
 
 def _cast(values: np.ndarray, dtype: str) -> np.ndarray:
-    if values.dtype == dtypes.stored(dtype):
-        return values
-    source, result = tensors.from_array(values.ravel()), np.empty(values.size, dtypes.stored(dtype))
-    target, step = tensors.from_array(result), _PIECE_BYTES // values.itemsize
-    for start in range(0, values.size, step):
-        length = min(step, values.size - start)
-        staged = paddle.empty([length], source.dtype)
-        tensors.copy(staged, tensors.view(source, start, length), _PIECE_BYTES)
-        tensors.copy(tensors.view(target, start, length), staged.astype(dtype), _PIECE_BYTES)
-    return result.reshape(values.shape)
+    own = dtypes.numeric("bfloat16") if values.dtype == np.uint16 else values.dtype
+    return filed.cast(values.view(own), dtype).view(dtypes.stored(dtype))
+
+
+def _in_files(moves: list[_Move], stored: Mapping[str, Stored], wanted: Any) -> Filed | None:
+    """The same work as a recipe, if the files have all of the tensor."""
+    parts = []
+    for source, _, steps in moves:
+        if not (values := stored[source.key].filed if source.key in stored else None):
+            return None
+        values = values.box(flex_files.box(source.global_offset, source.local_shape))
+        for step in (*steps, wanted.dtype):
+            values = values.transposed(ast.literal_eval(step)) if step.startswith("[") else values.cast(step)
+        parts.append(values)
+    if sum(math.prod(part.shape) for part in parts) != math.prod(wanted.local_shape):
+        return None
+    if len(parts) == 1 and parts[0].shape == wanted.local_shape:
+        return parts[0]
+
+    def join(*arrays: np.ndarray) -> np.ndarray:
+        joined = np.empty(wanted.local_shape, dtypes.numeric(wanted.dtype))
+        for values, (_, target, _) in zip(arrays, moves, strict=True):
+            joined[_box_within(target, wanted)] = values
+        return joined
+
+    return filed.derived(wanted.local_shape, wanted.dtype, parts, join)
+
+
+def _box_within(target: Any, wanted: Any) -> flex_files.Box:
+    return flex_files.box(tuple(np.subtract(target.global_offset, wanted.global_offset)), target.local_shape)
 
 
 def _joined(parts: list[tuple[np.ndarray, Any]], wanted: Any, tensor: Tensor) -> np.ndarray:
@@ -142,8 +174,7 @@ def _joined(parts: list[tuple[np.ndarray, Any]], wanted: Any, tensor: Tensor) ->
     if sum(values.size for values, _ in parts) < math.prod(wanted.local_shape):
         np.concatenate(list(interception.pieces(tensor)), out=joined.reshape(-1).view(np.uint8))
     for values, target in parts:
-        offset = tuple(np.subtract(target.global_offset, wanted.global_offset))
-        joined[flex_files.box(offset, target.local_shape)] = values
+        joined[_box_within(target, wanted)] = values
     return joined
 
 

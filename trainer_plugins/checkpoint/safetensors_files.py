@@ -13,11 +13,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from trainer_plugins.compat.paddle import tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.foundation import mapped
 from trainer_plugins.hooks import interception
+from trainer_plugins.memory import filed
+from trainer_plugins.memory.filed import Filed
+from trainer_plugins.memory.files import Extent, UsersFile, WeightsFileError
 
 _CODES = {
     **{f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("float", "int", "uint") for bits in (8, 16, 32, 64)},
@@ -47,6 +51,26 @@ def write(path: Path, values: Mapping[str, Tensor], *, bfloat16: str = "U16", la
         for _, tensor in ordered:
             for piece in interception.pieces(tensor):
                 file.write(piece.data)
+
+
+def entries(path: str | Path) -> dict[str, Filed | None]:
+    """Reads only the header. None is a tensor of a type that NumPy lacks."""
+    file = UsersFile(path)
+    try:
+        with safe_open(path, "np"):  # it checks that the header's tensors fill the file exactly
+            pass
+    except SafetensorError as error:
+        raise WeightsFileError(f"{path} is truncated or damaged ({error}). Download or copy it again.") from error
+    length = int(Extent(file, 0, 8).read().view("<u8")[0])
+    header = json.loads(Extent(file, 8, length).read().tobytes())
+    header.pop("__metadata__", None)
+    found: dict[str, Filed | None] = dict.fromkeys(header)
+    for key, entry in header.items():
+        (start, stop), dtype = entry["data_offsets"], _STORED.get(entry["dtype"])
+        if dtype:
+            extent = Extent(file, 8 + length + start, stop - start)
+            found[key] = filed.in_extent(extent, entry["shape"], "bfloat16" if dtype == "uint16" else dtype)
+    return found
 
 
 def read(path: Path) -> dict[str, np.ndarray]:

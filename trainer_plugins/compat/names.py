@@ -172,6 +172,25 @@ TRANSPOSING_WRITERS = (
     _declare(_FILES, "paddleformers.trainer.unified_checkpoint.unified_checkpoint", CONVERSIONS),
 )
 
+# `from_pretrained`, whose matrices stay in their files.
+MODELS_MODULE = _declare(_STREAMING, "{trainer}.transformers.model_utils")
+_MODELS = _EITHER + MODELS_MODULE
+FILE_FINDER = _declare(_STREAMING, f"{_MODELS}:PretrainedModel._resolve_model_file_path")
+FILE_READER, KEY_FILTER = _declare(_STREAMING, f"{_MODELS}:load_state_dict"), "fliter_dict_keys"
+WEIGHTS_SETTER = _declare(_STREAMING, f"{_MODELS}:_load_state_dict_into_model")
+LAZY_WEIGHTS_SETTER = _declare(_STREAMING, f"{_MODELS}:_load_state_dict_into_meta_model")
+CONVERSIONS_MODULE = _declare(_STREAMING, "{trainer}.transformers.conversion_utils")
+FUSIONS = _declare(
+    _STREAMING, f"{_EITHER}{CONVERSIONS_MODULE}:{CONVERSIONS}.get_fuse_or_split_param_convert_actions", since=(3,)
+)
+NAME_MAPPING = _declare(_STREAMING, f"paddlenlp{CONVERSIONS_MODULE}:StateDictNameMapping")
+TENSOR_PARALLEL_RANKS = ("tensor_model_parallel_size", "tensor_parallel_degree")
+DESCRIBERS = {  # they take a weight from its layer for its shape and attributes alone, or to give it to another layer
+    DESCRIPTION,
+    _declare(_STREAMING, "{trainer}.utils.paddle_patch:new_repr", since=(3,)),
+    _declare(_STREAMING, "{trainer}.peft.lora.lora_model:LoRAModel._find_and_replace_module"),
+}
+
 # Paddle's flex format.
 _FLEX, _FLEX_RELEASE = "paddle.distributed.flex_checkpoint.dcp", (3, 3)
 FLEX_WRITER = _declare(_FILES, f"{_FLEX}.save_state_dict", "paddle", since=_FLEX_RELEASE)

@@ -47,8 +47,7 @@ def _forward(groups: Groups, layer: Layer, original: Callable[[Tensor], Tensor],
     if numbers[0] < 0 or numbers[-1] >= table.shape[0]:  # Paddle says what is wrong
         return original(x)
     group.keep_changes()
-    values = tensors.as_array(copy.home).reshape(table.shape)[numbers]
-    copy.forget_pages()
+    values = copy.rows(numbers)
     rows = paddle.empty(values.shape, table.dtype)
     copy.link.upload([(rows, tensors.of_numbers(values))], copy.link.mark(), fleeting=True).precede_compute()
     if not table.stop_gradient and paddle.is_grad_enabled():

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial, update_wrapper
+from functools import partial, update_wrapper, wraps
 from types import MethodType
 from typing import Any
 
@@ -112,6 +112,14 @@ class Patches:
             if method.covered is _ABSENT and inspect.isfunction(inspect.getattr_static(type(owner), name, None)):
                 method.place = owner, name
             self.set(owner, name, method)
+
+    def wrap_in_class(self, owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+        """The same for a method or a class method. `wrapper` gets the instance or the class after the original."""
+        before = vars(owner)[name]
+        original = before.__func__ if isinstance(before, classmethod) else before
+        method = wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+        setattr(owner, name, classmethod(method) if isinstance(before, classmethod) else method)
+        self.also(partial(setattr, owner, name, before))
 
     def set(self, owner: object, name: str, value: object) -> None:
         patch = self._made.setdefault((id(owner), name), _Patch(owner, name, vars(owner).get(name, _ABSENT)))

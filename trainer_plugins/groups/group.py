@@ -18,6 +18,11 @@ A group's source has the true values, so whatever other code writes on the devic
 - A method that writes, such as `set_value`, is announced through `expect`.
 - A write through a view's `copy_`, through `out=` or by a collective leaves no trace. So a tensor that the user's code
   has had in its hands is read back and compared with the source. Paddle's and the trainers' layers are spared that.
+
+Note [Originals and rounded weights]
+With `--offload_frozen_bits`, a source has codes beside the values. A pass, forward or backward, gets what they expand
+to. All other code gets the originals, so that a save or a merge cannot pass rounded weights off as those. A group that
+is on the device in the one form when the other is wanted *switches*.
 """
 
 from collections.abc import Hashable, Iterator
@@ -70,9 +75,21 @@ class Source(Protocol):
 
     tensors: list[Tensor]
     size: int  # in bytes
+    has_codes: bool = False  # at its latest load
 
-    def load(self) -> Pending[Loaded]:
+    def load(self, *, for_pass: bool) -> Pending[Loaded]:
         """Starts to bring the values to the device."""
+
+    def read_ahead(self) -> None:
+        """A pass is expected to load it soon."""
+        return
+
+    def forget_reading(self) -> None:
+        """It is not, after all."""
+        return
+
+    def is_rounded(self, index: int) -> bool:
+        return False
 
     def is_ready(self) -> bool:
         """Whether `load` would return at once."""
@@ -105,20 +122,33 @@ class Group:
         self.companions: list[Group] = []  # tensors that have been split off, which its layers still need
         self.origin: Group | None = None  # from which it was split off
         self.is_shared = False  # whether several layers use parts of it, so that it waits for the next one's turn
+        self.is_rounded = False  # whether it is present with what codes have expanded to
+        self.shows_originals = False  # whether it is present with the values, although it has codes
         self._pending: Pending[Loaded] | None = None
+        self._is_for_pass = False  # of the latest load
         self._visit: _Visit | None = None
         self._is_stale = False  # whether the source is being updated, so that a difference from it is no edit
         for tensor in self.tensors:
             absence.make_absent(tensor)
 
-    def prefetch(self) -> None:
-        self._pending = self.source.load()
-        self.state = State.LOADING
+    def prefetch(self, *, for_pass: bool = False) -> None:
+        self._pending = self.source.load(for_pass=for_pass)
+        self.state, self._is_for_pass = State.LOADING, for_pass
 
     def wait(self) -> None:
         """Gives the tensors the memory that was prefetched."""
         loaded = self._take_pending().wait()
-        self.install(self.source.load().wait() if self._keep_new_memory() else loaded)
+        self.install(self.source.load(for_pass=self._is_for_pass).wait() if self._keep_new_memory() else loaded)
+
+    def switch(self, *, for_pass: bool) -> None:
+        """Loads a group that is present anew. See Note [Originals and rounded weights]."""
+        self.keep_changes()
+        state, shared = self.state, self._visit.shared if self._visit else set()
+        loaded, self._is_for_pass = self.source.load(for_pass=for_pass).wait(), for_pass
+        self.install(loaded)
+        self.state = state
+        for index in shared:
+            self.expect(self.tensors[index], Effect.SHARES)
 
     def cancel(self) -> None:
         if self.state is State.LOADING:
@@ -127,7 +157,9 @@ class Group:
     def install(self, loaded: Loaded) -> None:
         for buffer, run in loaded:
             tensors.point_at(self.tensors[run.first : run.first + len(run.starts)], buffer, *run[1:])
-        self._visit = _Visit(self.source, [buffer for buffer, _ in loaded])
+        self.is_rounded = self.source.has_codes and self._is_for_pass
+        self.shows_originals = self.source.has_codes and not self._is_for_pass
+        self._visit = _Visit(self.source, [buffer for buffer, _ in loaded], self.is_rounded)
         self.state, self.is_present = State.RESIDENT, True
 
     def evict(self) -> None:
@@ -139,6 +171,7 @@ class Group:
     def abandon(self) -> None:
         """Its tensors go on without it, as they are."""
         self.state, self.is_present, self._visit, self._is_stale = State.EVICTED, False, None, False
+        self.is_rounded = self.shows_originals = False
 
     def is_viewed(self) -> bool:
         """Whether other code, or a gradient graph, has a view of the group's memory."""
@@ -155,6 +188,12 @@ class Group:
             self._keep_new_memory()
         elif not self._is_stale and (changed := self._visit.changed()):
             for index in changed:
+                if self.is_rounded and self.source.is_rounded(index):
+                    self._visit.renew()
+                    raise RuntimeError(
+                        f"A forward or backward pass has written to {self.tensors[index].name}, of which it only had "
+                        "the rounded values. Write to it between the passes, or remove --offload_frozen_bits."
+                    )
                 self.source.store(index)
                 absence.note_shape(self.tensors[index])
             self._visit.renew()
@@ -208,8 +247,9 @@ class Group:
 class _Visit:
     """What is known of a group's tensors from their arrival on the device until their eviction."""
 
-    def __init__(self, source: Source, buffers: list[Tensor]) -> None:
-        self._source, self._buffers = source, buffers
+    def __init__(self, source: Source, buffers: list[Tensor], is_rounded: bool) -> None:
+        self._source, self._buffers, self._is_rounded = source, buffers, is_rounded
+        self.shared: set[int] = set()
         self._stamps = self._first_stamps = tensors.stamps(source.tensors)
         self._written: set[int] = set()
         self._unchanged: dict[int, np.ndarray] = {}  # of those that may be written with no trace
@@ -218,7 +258,10 @@ class _Visit:
         if effect is Effect.WRITES:
             self._written.add(index)
             absence.set_blank(self._source.tensors[index], blank=False)
-        elif index not in self._unchanged and index not in self._written:
+            return
+        self.shared.add(index)
+        is_known = index in self._unchanged or index in self._written
+        if not (is_known or (self._is_rounded and self._source.is_rounded(index))):
             self._unchanged[index] = self._source.unchanged_bytes(index)
 
     def changed(self) -> set[int]:
@@ -232,7 +275,8 @@ class _Visit:
     def renew(self) -> None:
         """The source and the tensors agree again. The same views of them may still be about."""
         self._stamps = tensors.stamps(self._source.tensors)
-        self._unchanged = {index: self._source.unchanged_bytes(index) for index in {*self._unchanged, *self._written}}
+        known = [n for n in {*self._unchanged, *self._written} if not (self._is_rounded and self._source.is_rounded(n))]
+        self._unchanged = {index: self._source.unchanged_bytes(index) for index in known}
         self._written = set()
 
     def is_viewed(self) -> bool:

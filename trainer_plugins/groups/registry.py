@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from trainer_plugins.compat.paddle.tensors import Tensor
-from trainer_plugins.groups import host_copy
+from trainer_plugins.groups import housing
 from trainer_plugins.groups.group import Group, Source, State
 from trainer_plugins.groups.host_copy import HostCopy
 from trainer_plugins.groups.host_source import HostSource
@@ -92,9 +92,16 @@ class Groups:
         self.rejoin()
         for listed in wanted:
             members = [tensor for tensor in listed if self.by_tensor[id(tensor)].state is State.EVICTED]
+            copies = [copy for copy in map(self.host_copy, members) if copy]
+            if copies:
+                housing.arrange(copies)
             if members and list(map(id, self.by_tensor[id(members[0])].tensors)) != list(map(id, members)):
-                copies = [copy for copy in map(self.host_copy, members) if copy]
-                for tensor in members:
-                    self.remove(self.split_off(tensor))
-                host_copy.join(copies)
+                for position, copy in enumerate(copies):
+                    self.remove(self.split_off(copy.tensor))
+                    copy.position = position
                 self.add(HostSource(copies))
+            for group in self.of(listed):
+                if group.is_present and isinstance(group.source, HostSource):
+                    housing.arrange_each(group.source.copies)
+                    group.shows_originals = any(copy.codes for copy in group.source.copies)
+        housing.share_the_cache(group.source.copies for group in self._all if isinstance(group.source, HostSource))

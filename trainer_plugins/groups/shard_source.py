@@ -56,7 +56,7 @@ class ShardSource(Source):
         starts, stops = [place.start for place in places], [place.start + place.length for place in places]
         self._run = Run(0, starts, stops, [list(tensors.own_shape(tensor)) for tensor in self.tensors])
 
-    def load(self) -> Pending[Loaded]:
+    def load(self, *, for_pass: bool) -> Pending[Loaded]:
         return _Gathered(self._shards.gather(self._block.number), self._run)
 
     def load_together(self) -> Loaded:

@@ -38,6 +38,9 @@ class ValueKeeper(Protocol):
         """Elements of a tensor that is absent, in host memory."""
         return self.around(tensor, Effect.READS, lambda: tensors.view(tensor, start, length))
 
+    def has_values_in_place(self, tensor: Tensor) -> bool:
+        return not absence.is_absent(tensor)
+
     def hold(self, tensor: Tensor) -> Callable[[], None]:
         """Keeps it an ordinary tensor until the result is called."""
         return lambda: None
@@ -149,7 +152,7 @@ def held(values: Iterable[Tensor]) -> Iterator[None]:
 def read(tensor: Tensor, start: int, length: int) -> Tensor:
     """Elements of any contiguous tensor, wherever they are kept. They are not copied unless they have to be."""
     keeper = keeper_of(tensor)
-    if keeper is not None and absence.is_absent(tensor):
+    if keeper is not None and not keeper.has_values_in_place(tensor):
         return keeper.read(tensor, start, length)
     return tensors.view(tensor, start, length)
 

@@ -38,6 +38,9 @@ class Transfer:
             streams.compute_stream().wait_event(self._end.event)
             self._let_go()
 
+    def has_ended(self) -> bool:
+        return self._end is None or bool(self._end.event.query())
+
     def watch(self) -> None:
         """Blocks a worker until the copies have ended."""
         if end := self._end:

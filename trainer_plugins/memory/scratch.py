@@ -28,10 +28,17 @@ def create(directory: str, size: int, needed: int | None = None) -> IO[bytes]:
     try:
         Path(directory).mkdir(parents=True, exist_ok=True)
         file = tempfile.TemporaryFile(dir=directory, buffering=0)  # noqa: SIM115
-        os.posix_fallocate(file.fileno(), 0, max(size, 1))
     except OSError as error:
         raise _refusal(directory, needed or size, error.strerror) from error
+    reserve(file.fileno(), 0, max(size, 1), directory, needed)
     return file
+
+
+def reserve(descriptor: int, offset: int, size: int, directory: str, needed: int | None = None) -> None:
+    try:
+        os.posix_fallocate(descriptor, offset, size)
+    except OSError as error:
+        raise _refusal(directory, needed or offset + size, error.strerror) from error
 
 
 def buffers(directory: str, lengths: Sequence[int], dtype: str) -> list[Tensor]:
@@ -44,6 +51,6 @@ def buffers(directory: str, lengths: Sequence[int], dtype: str) -> list[Tensor]:
 
 def _refusal(directory: str, size: int, cause: str | None) -> OSError:
     return OSError(
-        f"--offload_dir {directory} cannot take the optimizer state, which needs {size:,} bytes ({size_text(size)}): "
+        f"--offload_dir {directory} cannot take what is offloaded, which needs {size:,} bytes ({size_text(size)}): "
         f"{cause}. Choose a writable directory with that much room."
     )

@@ -8,6 +8,7 @@ PIPELINE_ELEMENTS = 1 << 20  # enough to outweigh the Python around a bucket, an
 PIPELINE_BUCKETS = 24  # nothing hides the first download and the last upload, so each should be a small part
 UPDATE_WINDOWS = 3  # one bucket comes down while one is updated and one goes up
 DISK_WINDOWS = 4  # the device update keeps three buckets open while a fourth is written
+UPLOADS_FROM_FILES = 3  # buffers that have been read, and whose upload may be under way
 _LANDING_BLOCKS, _LANDING_BUCKETS, _LANDING_SHARE = 3, 32, 16
 
 

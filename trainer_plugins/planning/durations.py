@@ -8,6 +8,7 @@ from trainer_plugins.foundation import dtypes
 from trainer_plugins.planning.compact import EXACT
 from trainer_plugins.planning.footprint import SUM_BYTES, gradient_size
 from trainer_plugins.planning.planner import LanePlan, Plan, Tier
+from trainer_plugins.planning.rounding import OPERATOR_BYTES
 from trainer_plugins.planning.specs import MASTER
 
 
@@ -20,6 +21,7 @@ class Speeds:
     collectives: float = 25e9  # bytes that a rank sends
     host: float = 60e9  # bytes that its kernels read and write
     disk: float = 3e9  # bytes read and written
+    device: float = 900e9  # bytes that its elementwise operators read and write
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,10 +70,12 @@ def _round(plan: Plan, work: Work, speeds: Speeds, size: int, *, is_first: bool,
     lanes, everything = plan.lanes, (*plan.lanes, *plan.frozen)
     products = size * work.forward_flops / speeds.flops
     trained = sum(_elements(lane) for lane in lanes) / max(1, sum(spec.size for spec in plan.specs))
-    fetched = sum(_weight_bytes(lane) / _shares(lane, 3) for lane in everything if lane.traits.streamed) / speeds.link
+    fetched = sum(lane.weight_bytes / _shares(lane, 3) for lane in everything if lane.traits.streamed) / speeds.link
+    read = sum(lane.weight_bytes for lane in plan.frozen if lane.traits.weights_tier is Tier.DISK) / speeds.disk
+    expanded = sum(_elements(lane) * OPERATOR_BYTES[bits] for lane in plan.frozen if (bits := lane.traits.frozen_bits))
     gathered = _sent(plan, sum(_weight_bytes(lane) for lane in everything if lane.traits.level == 3), speeds)
     activations = size * work.activation_bytes / speeds.link
-    forward = max(products, fetched, gathered, activations)
+    forward = max(products + expanded / speeds.device, fetched, read, gathered, activations)
     reference = max(size * work.reference_flops / speeds.flops, work.reference_bytes / speeds.link)
 
     leaving = {lane: _elements(lane) / _shares(lane, 2) for lane in lanes if lane.traits.host_sum}
@@ -80,7 +84,10 @@ def _round(plan: Plan, work: Work, speeds: Speeds, size: int, *, is_first: bool,
     reduced = sum(_elements(lane) * gradient_size(lane) for lane in lanes if lane.traits.level >= 2)
     reduced += is_last * sum(_averaged_bytes(lane) for lane in lanes if not lane.traits.host_sum)
     backward = max(
-        products * (1 + trained + work.recompute) + size * work.repeated_flops / speeds.flops,
+        products * (1 + trained + work.recompute)
+        + size * work.repeated_flops / speeds.flops
+        + expanded / speeds.device,
+        read,
         fetched + activations,
         down / speeds.link,
         added / speeds.host,

@@ -81,17 +81,17 @@ def gradient_size(lane: LanePlan) -> int:
 
 
 def _group_bytes(plan: Plan, lanes: list[LanePlan]) -> list[int]:
-    specs = [spec for lane in lanes if lane.traits.streamed or lane.traits.level == 3 for spec in lane.specs]
+    specs = [spec for lane in lanes if lane.traits.visits or lane.traits.level == 3 for spec in lane.specs]
     sizes, scopes = [spec.weight_bytes for spec in specs], [spec.scopes for spec in specs]
     return group_sizes(sizes, scopes, plan.placement.group_bytes)
 
 
 def _weights(plan: Plan, tier: Tier) -> int:
     lanes = (*plan.lanes, *plan.frozen)
-    sizes = {lane: sum(spec.weight_bytes for spec in lane.specs) for lane in lanes}
-    unplanned = sum(spec.weight_bytes for spec in plan.specs) - sum(sizes.values())
+    planned = sum(spec.weight_bytes for lane in lanes for spec in lane.specs)
+    unplanned = sum(spec.weight_bytes for spec in plan.specs) - planned
     own = (
-        sizes[lane] // (lane.layout.ranks if lane.traits.level == 3 else 1)
+        lane.weight_bytes // (lane.layout.ranks if lane.traits.level == 3 else 1)
         for lane in lanes
         if lane.traits.weights_tier is tier
     )

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, replace
 from numbers import Real
 
-from trainer_plugins.planning import groups
+from trainer_plugins.planning import groups, rounding
 from trainer_plugins.planning.compact import BITS, EXACT
 
 UPDATES = ("auto", "host", "device")
@@ -22,6 +22,7 @@ class Offload:
     parameters: bool = False  # with them, `ratio` is of weights, gradients and state together
     activations: bool = False
     state_bits: int = EXACT
+    frozen_bits: int | None = None  # with `parameters`
 
     def __post_init__(self) -> None:
         if self.update not in UPDATES:
@@ -36,8 +37,17 @@ class Offload:
             raise ValueError(
                 f"--offload_state_bits {self.state_bits} needs the host update. Remove --offload_update device."
             )
+        bits = self.frozen_bits
+        if bits is not None and (isinstance(bits, float) or bits not in rounding.BITS):
+            raise ValueError(
+                f"--offload_frozen_bits (frozen_bits) is 8 or 4, not {bits!r}. Leave it out to round none."
+            )
         if self.directory == "":
             raise ValueError("--offload_dir (directory) is empty. Give a path, or leave it out.")
+
+    def with_implied(self) -> "Offload":
+        parameters = self.parameters or self.frozen_bits is not None
+        return replace(self, parameters=parameters, gradients=self.gradients or parameters)
 
     def flags(self) -> list[str]:
         """The words that ask for it, the bucket aside."""
@@ -50,6 +60,7 @@ class Offload:
             (["--offload_dir", str(self.directory)], moves_state and self.directory),
             (["--offload_update", self.update], moves_state and self.update != "auto"),
             (["--offload_state_bits", str(self.state_bits)], moves_state and self.state_bits != EXACT),
+            (["--offload_frozen_bits", str(self.frozen_bits)], self.frozen_bits),
         ]
         return [word for words, is_used in parts if is_used for word in words]
 
@@ -80,6 +91,10 @@ class Placement:
     @property
     def directory(self) -> str | None:
         return self.offload.directory if self.offload else None
+
+    @property
+    def frozen_bits(self) -> int | None:
+        return self.offload.frozen_bits if self.offload else None
 
     @property
     def bucket_bytes(self) -> int:

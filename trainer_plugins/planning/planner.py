@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from trainer_plugins.foundation import dtypes
-from trainer_plugins.planning import compact
+from trainer_plugins.planning import compact, rounding
 from trainer_plugins.planning.depths import PIPELINE_BUCKETS, PIPELINE_ELEMENTS
 from trainer_plugins.planning.layout import Layout
 from trainer_plugins.planning.placement import Placement
@@ -38,6 +38,12 @@ class Traits(NamedTuple):
     split_axes: tuple[str, ...] = ()
     weights_tier: Tier = Tier.DEVICE
     state_bits: int = compact.EXACT
+    frozen_bits: int | None = None  # with them, `weights_tier` is where the codes are
+
+    @property
+    def visits(self) -> bool:
+        """Whether the weights are the host's, and are on the device only while their layers run."""
+        return self.streamed or self.frozen_bits is not None
 
     @property
     def streamed(self) -> bool:
@@ -57,6 +63,11 @@ class LanePlan:
     host_update: bool  # whether a host kernel updates it
     flat: bool  # whether its weights and gradients are joined in blocks
     stored_slots: list[SlotSpec]  # the large slots of its state, as they are kept
+
+    @property
+    def weight_bytes(self) -> int:
+        """As they are kept and cross the link, for all ranks together."""
+        return sum(rounding.stored_bytes(spec.size, spec.dtype, self.traits.frozen_bits) for spec in self.specs)
 
     @property
     def state_bytes(self) -> int:
@@ -91,6 +102,9 @@ def plan(specs: Sequence[ParamSpec], placement: Placement) -> Plan:
         weights_tier = _tier(placement, offloaded=number in streamed)
         if spec.gradient is not None:
             alike[_traits(spec, placement, weights_tier, offloaded=number in offloaded)].append(number)
+        elif bits := _frozen_bits(spec, placement):  # they are too small to be worth sharding
+            tier = _tier(placement, offloaded=number in offloaded)
+            alike[Traits(spec.dtype, level=0, weights_tier=tier, frozen_bits=bits)].append(number)
         # Frozen vectors stay whole: they are small, and a forward pass may write them, as batch norm does.
         elif _level(spec, placement) == 3 and len(spec.shape) > 1:
             alike[Traits(spec.dtype, level=3, weights_tier=weights_tier)].append(number)
@@ -109,9 +123,18 @@ def _to_offload(specs: Sequence[ParamSpec], placement: Placement) -> set[int]:
     # What stays is trained weights before frozen ones, and the first layers, whose pass then hides the others' update.
     movable = [number for number, spec in enumerate(specs) if spec.may_offload]
     movable.sort(key=lambda number: (specs[number].gradient is None, specs[number].layer or 0))
-    room = (1 - placement.offload.ratio) * sum(specs[number].training_bytes for number in movable)
-    totals = accumulate(specs[number].training_bytes for number in movable)
-    return {number for number, total in zip(movable, totals, strict=True) if total > room}
+    sizes = [_training_bytes(specs[number], placement) for number in movable]
+    room = (1 - placement.offload.ratio) * sum(sizes)
+    return {number for number, total in zip(movable, accumulate(sizes), strict=True) if total > room}
+
+
+def _training_bytes(spec: ParamSpec, placement: Placement) -> int:
+    bits = _frozen_bits(spec, placement)
+    return rounding.stored_bytes(spec.size, spec.dtype, bits) if bits else spec.training_bytes
+
+
+def _frozen_bits(spec: ParamSpec, placement: Placement) -> int | None:
+    return placement.frozen_bits if spec.may_round and spec.gradient is None and not spec.viewed else None
 
 
 def _to_stream(specs: Sequence[ParamSpec], placement: Placement, offloaded: set[int]) -> set[int]:

@@ -46,6 +46,7 @@ class ParamSpec:
     main_grad: bool = False  # whether its gradient is `param.main_grad`
     may_offload: bool = True
     may_shard: bool = True
+    may_round: bool = False  # whether `--offload_frozen_bits` applies to it
     split_axes: tuple[str, ...] = ()  # of a mesh, along which the ranks hold different parts
 
     @property

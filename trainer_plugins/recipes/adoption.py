@@ -74,8 +74,9 @@ class Adoption:
             names.require(names.Feature.RUN)
             inherited(arguments)
             is_auto = arguments.offload_auto or arguments.offload_device_memory
-            if (arguments.offload_parameters or is_auto) and arguments.device != "cpu":
-                self._begin_loading(required=arguments.offload_parameters)
+            streams = bool(arguments.offload_parameters or arguments.offload_frozen_bits)
+            if (streams or is_auto) and arguments.device != "cpu":
+                self._begin_loading(required=streams)
 
         def reduce(arguments: object) -> tuple[object, ...]:  # `training_args.bin` opens without this package
             return operator.methodcaller("__new__", kind), (kind,), vars(arguments)

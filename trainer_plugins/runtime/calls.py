@@ -83,11 +83,15 @@ class Calls:
     def set_aside(self) -> Callable[[], None]:
         """See Note [Waves]."""
         running, self.running = self.running, []
-        put_back_holds = self.backward.set_aside([group for call in running for group in call.used])
+        used = [group for call in running for group in call.used]
+        put_back_holds = self.backward.set_aside(used)
 
         def put_back() -> None:
             self.running = running
             put_back_holds()
+            for group in used:
+                if group.shows_originals:  # to another micro-batch's code
+                    group.switch(for_pass=True)
 
         return put_back
 

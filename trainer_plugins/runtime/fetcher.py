@@ -41,6 +41,8 @@ class Fetcher:
         self.peers: Peers = Alone()
         self.present: dict[Group, None] = {}  # it may also list some that have left since
         self.ahead = 0  # how many bytes are prefetched
+        self.reads_files = False  # whether passes do
+        self._reading: dict[Group, None] = {}
         self._groups, self._room = groups, Room()
         self._loading: dict[Group, None] = {}
         self._forecast = Forecast[Group]()
@@ -52,12 +54,18 @@ class Fetcher:
     def forget(self) -> None:
         """The groups have changed."""
         self._cancel()
+        self._read([])
         self._forecast = Forecast()
 
     def for_pass(self, needed: list[Group], *, backward: bool) -> None:
         self.evict_unused()
+        for group in needed:
+            if group.shows_originals:
+                group.switch(for_pass=True)
         if missing := [group for group in needed if not group.is_present]:
             self._forecast.note([group for group in missing if group.origin is None], backward=backward)
+            if self.reads_files:
+                self._read_ahead(missing)
             coming, room = list[Group](), self.ahead
             for group in self._forecast.coming():
                 # The next group is worth waiting for: started later, its copy would follow this layer's kernels.
@@ -69,6 +77,8 @@ class Fetcher:
             with devices.stage("fetch weights"):
                 self._cancel(keep={*missing, *coming})
                 self._bring(missing, coming, _IN_A_PASS)
+            if self.reads_files:
+                self._read_ahead([])
 
     def expect(self, needed: list[Group]) -> None:
         """A micro-batch waits for them. Where no forecast has said so, they start now, while the others still run."""
@@ -76,16 +86,22 @@ class Fetcher:
         if absent and sum([group.source.size for group in self._loading]) < self.ahead:
             self._bring([], absent, _IN_A_PASS)
 
-    def for_user(self, needed: Group, name: str) -> None:
+    def for_user(self, needed: Group, name: str, *, for_pass: bool) -> None:
+        if needed.source.has_codes and not for_pass:
+            needed.cancel()
         if not needed.is_present:
             with self.peers.touching(name):
-                self._bring([needed], [], _FOR_THE_USER)
+                self._bring([needed], [], _FOR_THE_USER, for_pass=for_pass)
 
     def evict_unused(self, groups: Iterable[Group] = ()) -> None:
         """A group that is viewed stays: the view keeps its memory anyway, and may yet be written to."""
         self.present.update(dict.fromkeys(groups))
         for group in list(self.present):
-            if group.holders or group.state is State.BORROWED:
+            if group.holders:
+                continue
+            if group.state is State.BORROWED:
+                if group.is_rounded:  # whoever has borrowed it has borrowed the originals
+                    group.switch(for_pass=False)
                 continue
             if group.is_present and group in self._groups:
                 if group.is_viewed():
@@ -97,34 +113,51 @@ class Fetcher:
         self._forecast.end_pass()
         self._cancel()
 
+    def _read_ahead(self, missing: list[Group]) -> None:
+        """As much is read from files ahead of the uploads as is uploaded ahead of the layers."""
+        wanted, room, reach = list(missing), self.ahead, 2 * self.ahead
+        for group in self._forecast.coming():
+            if min(room, reach) <= 0:
+                break
+            wanted += [group, *group.companions]
+            room, reach = room - group.source.size * (group.state is State.EVICTED), reach - group.source.size
+        self._read([group for group in wanted if group.state is State.EVICTED and group in self._groups])
+
+    def _read(self, wanted: list[Group]) -> None:
+        before, self._reading = self._reading, dict.fromkeys(wanted)
+        for group in before.keys() - self._reading.keys():
+            group.source.forget_reading()
+        for group in self._reading:
+            group.source.read_ahead()
+
     def _cancel(self, keep: Collection[Group] = ()) -> None:
         """One that has a holder is waited for by another micro-batch."""
         for group in [group for group in self._loading if not (group in keep or group.holders)]:
             group.cancel()
             del self._loading[group]
 
-    def _bring(self, needed: list[Group], coming: list[Group], remedy: str) -> None:
+    def _bring(self, needed: list[Group], coming: list[Group], remedy: str, *, for_pass: bool = True) -> None:
         urgent = [group for group in needed if group.state is State.EVICTED]
         early = [group for group in dict.fromkeys(coming) if group.state is State.EVICTED and group not in urgent]
         early = [group for group in early if not group.origin or group in self._groups]
         if urgent or early:
-            self._prefetch(urgent, self._with_room(early, beside=urgent), remedy)
+            self._prefetch(urgent, self._with_room(early, beside=urgent), remedy, for_pass)
         for group in needed:
             self.present[group] = None
             group.wait()
             self._loading.pop(group, None)
 
-    def _prefetch(self, urgent: list[Group], early: list[Group], remedy: str) -> None:
+    def _prefetch(self, urgent: list[Group], early: list[Group], remedy: str, for_pass: bool) -> None:
         self._loading.update(dict.fromkeys([*urgent, *early]))
         with self.peers.batch():
             for group in urgent:
                 try:
-                    group.prefetch()
+                    group.prefetch(for_pass=for_pass)
                 except MemoryError as error:
                     raise _no_room(group, remedy) from error
             try:
                 for group in early:
-                    group.prefetch()
+                    group.prefetch(for_pass=for_pass)
             except MemoryError:  # the rest can wait until they are needed
                 self._room.was_wrong()
 

@@ -35,8 +35,8 @@ def host_groups(outline: Outline, groups: Groups, limit: int, alone: Collection[
     """The tensors from the host that should share a buffer. Those whose `id` is `alone`, and tied ones, share none."""
     found: dict[object, list[Tensor]] = defaultdict(list)
     for tensor, owner in _owners(outline, groups, limit, alone):
-        if groups.host_copy(tensor):
-            kind = tensor.dtype, tensor.stop_gradient, layers.is_parameter(tensor)
+        if copy := groups.host_copy(tensor):
+            kind = tensor.dtype, tensor.stop_gradient, layers.is_parameter(tensor), copy.housing
             found[id(tensor) if owner is None else (owner, kind)].append(tensor)
     return list(found.values())
 

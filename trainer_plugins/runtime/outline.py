@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from functools import cached_property
 
 from paddle.nn import Layer
 
@@ -49,6 +50,18 @@ class Outline:
 
     def is_tied(self, tensor: Tensor) -> bool:
         return len(self._users.get(id(tensor), ())) > 1
+
+    def is_inner(self, tensor: Tensor) -> bool:
+        """Whether one layer of a repeated block uses it, and not the last that has a matrix, which is the output."""
+        users = self.users(tensor)
+        return len(users) == 1 and users[0] in self._in_block and users[0] is not self._last_with_a_matrix
+
+    @cached_property
+    def _last_with_a_matrix(self) -> Layer | None:
+        found = [
+            layer for layer, used in self.used_by.items() for one in used if one.ndim > 1 and layers.is_parameter(one)
+        ]
+        return found[-1] if found else None
 
     def is_shared(self, layer: Layer) -> bool:
         """Whether it is a sublayer of several."""

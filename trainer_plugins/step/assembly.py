@@ -63,7 +63,8 @@ class Assembly:
         splits = {axis: collectives.along(mesh, axis) for axis, mesh in blueprint.splits.items()}
         try:
             for planned in (*plan.lanes, *plan.frozen):
-                self._weights[planned] = self._weights_of(planned)
+                if planned.traits.gradient or planned.traits.level == 3:
+                    self._weights[planned] = self._weights_of(planned)
             if self._schedule and self.residency and self._sharded:
                 weight_places.shard(blueprint, self.residency, self._sharded, self._schedule)
             self.lanes = [self._lane(planned) for planned in plan.lanes]

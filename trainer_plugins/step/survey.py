@@ -11,6 +11,7 @@ from trainer_plugins.compat.paddle.optimizers import Group, Optimizer
 from trainer_plugins.compat.paddle.slots import Slot
 from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.gradients.gradients import DISTRIBUTED
+from trainer_plugins.planning import rounding
 from trainer_plugins.planning.specs import ParamSpec, SlotSpec, UpdateSpec
 from trainer_plugins.runtime.outline import Outline
 from trainer_plugins.updates.registry import Rule
@@ -64,6 +65,7 @@ class Survey:
 
     def __init__(self, model: Layer | None, excluded: frozenset[str], viewed: frozenset[str]) -> None:
         self._excluded, self._viewed, self._outline = excluded, viewed, Outline([model] if model else [])
+        self._paths = {id(param): path for path, param in model.named_parameters()} if model else {}
 
     def frozen(self, param: Tensor) -> ParamSpec:
         return ParamSpec(
@@ -76,7 +78,14 @@ class Survey:
             viewed=param.name in self._viewed,
             may_offload=getattr(param, "is_offload_opt", True),
             may_shard=param.name not in self._excluded,
+            may_round=self._may_round(param),
         )
+
+    def _may_round(self, param: Tensor) -> bool:
+        if not (param.stop_gradient and self._outline.is_inner(param)):
+            return False
+        kind = type(self._outline.users(param)[0]).__name__
+        return rounding.suits(f"{kind}.{self._paths.get(id(param))}", param.shape, tensors.dtype_name(param.dtype))
 
     def trained(
         self, members: list[Member], general: Rule, settings: Settings, forms: Mapping[str, str]

@@ -1,10 +1,13 @@
 """Puts a model's weights where a plan wants them, and says where they go when training ends."""
 
 from trainer_plugins.compat.paddle import devices, tensors
+from trainer_plugins.groups import housing
 from trainer_plugins.groups.group import Group
+from trainer_plugins.groups.host_copy import Housing
 from trainer_plugins.groups.shard_source import ShardSource
 from trainer_plugins.memory import room
 from trainer_plugins.memory.link import Link
+from trainer_plugins.planning.planner import Traits
 from trainer_plugins.runtime.fetcher import Alone, Peers
 from trainer_plugins.step.blueprint import Blueprint
 from trainer_plugins.streaming import placing
@@ -17,15 +20,24 @@ def arrange(blueprint: Blueprint, link: Link) -> Residency | None:
     model, lanes = blueprint.model, (*blueprint.plan.lanes, *blueprint.plan.frozen)
     if model is None:
         return None
-    streamed = [param for lane in lanes if lane.traits.streamed for param in blueprint.params_of(lane)]
+    streamed = [param for lane in lanes if lane.traits.visits for param in blueprint.params_of(lane)]
     sharded = [param for lane in lanes if lane.traits.level == 3 for param in blueprint.params_of(lane)]
     if streamed:
         placing.to_host(model, streamed, link)
     placing.to_device(model, {id(param) for param in (*streamed, *sharded)}, with_buffers=not streamed)
     residency = placing.residency_of(model)
+    for lane in lanes:
+        if lane.traits.visits and lane.traits.level < 3:
+            placing.house(model, blueprint.params_of(lane), _housing(lane.traits, blueprint.placement.directory))
     if residency and not sharded:
-        residency.regroup(blueprint.placement.group_bytes)
+        placing.regroup(model, blueprint.placement.group_bytes)
     return residency or (Residency() if sharded else None)
+
+
+def _housing(traits: Traits, directory: str | None) -> Housing:
+    if traits.gradient:
+        return Housing(directory, is_updated=True)
+    return housing.for_frozen(directory, traits.frozen_bits, on_device=not traits.streamed)
 
 
 def shard(blueprint: Blueprint, residency: Residency, lanes: list[ShardedWeights], peers: Peers) -> None:
@@ -37,7 +49,7 @@ def shard(blueprint: Blueprint, residency: Residency, lanes: list[ShardedWeights
     finally:
         residency.fetcher.peers = peers
         residency.include(blueprint.model)
-    residency.regroup(blueprint.placement.group_bytes)
+    placing.regroup(blueprint.model, blueprint.placement.group_bytes)
 
 
 def unshard(blueprint: Blueprint, residency: Residency, lanes: list[ShardedWeights], link: Link) -> None:

@@ -10,10 +10,12 @@ from trainer_plugins.compat.native import references
 from trainer_plugins.compat.paddle import buffers, devices, layers
 from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.foundation.log import size_text
+from trainer_plugins.groups import housing
 from trainer_plugins.groups.group import Group
-from trainer_plugins.groups.host_copy import HostCopy
+from trainer_plugins.groups.host_copy import HostCopy, Housing
 from trainer_plugins.groups.host_source import HostSource
 from trainer_plugins.memory.link import Link
+from trainer_plugins.planning.placement import Placement
 from trainer_plugins.streaming import large_buffers, rnns
 from trainer_plugins.streaming.residency import Residency
 
@@ -41,11 +43,37 @@ def host_copies(model: Layer) -> list[HostCopy]:
     return list(filter(None, map(residency.groups.host_copy, _tensors_of(model)))) if residency else []
 
 
-def stream(model: Layer, link: Link, group_bytes: int) -> None:
+def stream(model: Layer, link: Link, placement: Placement) -> None:
     """For a model that no optimizer updates."""
     viewed = set(map(id, viewed_parameters(model.parameters(), model)))
     matrices = [param for param in model.parameters() if param.ndim > 1 and id(param) not in viewed]
-    to_host(model, matrices, link).regroup(group_bytes)
+    residency = to_host(model, matrices, link)
+    house(model, matrices, housing.for_frozen(placement.directory), unless_rounded=True)
+    residency.regroup(placement.group_bytes)
+
+
+def house(model: Layer, params: Iterable[Tensor], wanted: Housing, *, unless_rounded: bool = False) -> None:
+    """It takes effect at the next `regroup`."""
+    residency = residency_of(model)
+    for copy in filter(None, map(residency.groups.host_copy, params)) if residency else ():
+        if not (unless_rounded and copy.housing.rounding):  # it shares them with the model that is trained
+            copy.housing = wanted
+
+
+def announce(model: Layer, directory: str | None) -> None:
+    """Flags will say where its weights go. Until then, those that are filed stay so, also if they are written."""
+    for copy in host_copies(model):
+        if not copy.housing.is_decided:
+            copy.housing = Housing(directory, is_announced=True, is_decided=False)
+
+
+def regroup(model: Layer, group_bytes: int) -> None:
+    try:
+        if residency := residency_of(model):
+            residency.regroup(group_bytes)
+    except housing.NotFinite as error:
+        paths = {id(param): path for path, param in model.named_parameters()}
+        raise housing.NotFinite(error.copy, paths.get(id(error.copy.tensor), error.copy.tensor.name)) from None
 
 
 def viewed_parameters(params: Iterable[Tensor], model: Layer | None) -> list[Tensor]:
@@ -103,13 +131,14 @@ def to_device(model: Layer, staying: Collection[int] = (), *, with_buffers: bool
         residency.include(model) if residency.groups else residency.release()
 
 
-def add_to_host(residency: Residency, tensor: Tensor, link: Link) -> Group:
-    return residency.add(HostSource([HostCopy(tensor, link)]))
+def add_to_host(residency: Residency, tensor: Tensor, link: Link, *, discards: bool = False) -> Group:
+    return residency.add(HostSource([HostCopy(tensor, link, discards=discards)]))
 
 
 def buffers_to_host(layer: Layer, residency: Residency, link: Link) -> None:
     for buffer in large_buffers.opened(layer):
         add_to_host(residency, buffer, link)
+        housing.share_with_equals(list(filter(None, [residency.groups.host_copy(buffer)])))
         residency.watch(layer)
 
 
@@ -127,6 +156,8 @@ def _leave_the_host(residency: Residency, copy: HostCopy, staying: Collection[in
     group = residency.groups.split_off(copy.tensor)
     if any(id(tensor) in staying for tensor in group.tensors):
         group = residency.groups.isolate(copy.tensor)
+    if group.is_rounded:
+        group.switch(for_pass=False)
     if not group.is_present:
         group.prefetch()
         group.wait()

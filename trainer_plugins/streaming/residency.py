@@ -7,15 +7,17 @@ from typing import Any
 from paddle.nn import Layer
 
 from trainer_plugins.access.weight_access import WeightAccess
-from trainer_plugins.checkpoint import exports, flex_entries, transposes
+from trainer_plugins.checkpoint import exports, flex_entries, overwriting, transposes
 from trainer_plugins.compat.paddle import layers
 from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.converters import lookups
 from trainer_plugins.converters.deferral import deferred
 from trainer_plugins.foundation.patches import Patches
+from trainer_plugins.groups import housing
 from trainer_plugins.groups.group import Group, Source
 from trainer_plugins.groups.registry import Groups
 from trainer_plugins.hooks import backward, interception, layer_hooks, saved_hooks
+from trainer_plugins.memory import filed
 from trainer_plugins.runtime import layer_plans
 from trainer_plugins.runtime.calls import Calls
 from trainer_plugins.runtime.fetcher import Fetcher
@@ -32,10 +34,10 @@ class Residency:
         self._calls = Calls(self.groups, self.fetcher, self._before_forward)
         self.access = WeightAccess(self.groups, self.fetcher, self._calls, self._hook_every_layer)
         self.access.residency = self  # type: ignore[attr-defined]  # a tensor knows only its keeper
-        self._hooks = _Hooks(self._calls, self.access)
+        self._hooks = _Hooks(self._calls, self.access, self.groups)
         self._layers: list[Layer] = []
         self._structure: list[int] = []
-        self._limit, self._hooks_every_layer = 0, False
+        self._limit, self._hooks_every_layer, self._passes = 0, False, 0
         backward.watch()
         saved_hooks.watch()
 
@@ -89,6 +91,7 @@ class Residency:
         self._hooks.place(outline.layers, plans, {layer: partial(lookups.around, self.groups) for layer in tables})
         self._layers, self._structure = outline.layers, layers.structure(outline.layers)
         self.access.follow(outline.layers)
+        self.fetcher.reads_files = any(map(housing.bytes_read, self.groups.host_copies()))
 
     def watch(self, layer: Layer) -> None:
         """For a layer that is still being built: reading one of its tensors fetches it."""
@@ -110,8 +113,11 @@ class Residency:
         self.access.borrowed.end_unused()
         self.fetcher.evict_unused()
         for group in self.groups:
+            if group.is_rounded:
+                group.switch(for_pass=False)
             group.refresh()  # if an exception has cut the last step short
             group.keep_changes()
+        filed.forget_computed()
 
     def begin_update(self) -> None:
         """The step is about to change the sources. A custom clip may have brought groups up since `settle`."""
@@ -146,6 +152,10 @@ class Residency:
             self.include()
         self.access.sweep()
         self.groups.rejoin()
+        self._passes += 1
+        if self._passes == 2 and self.fetcher.reads_files:  # one pass reads no more than loading would have
+            housing.use_spare_ram(self.groups.host_copies())
+            self.fetcher.reads_files = any(map(housing.bytes_read, self.groups.host_copies()))
 
     def _hook_every_layer(self) -> None:
         if not self._hooks_every_layer:
@@ -156,8 +166,8 @@ class Residency:
 class _Hooks:
     """Every layer's attributes and state dicts are watched. Only a layer with a plan has its calls wrapped."""
 
-    def __init__(self, calls: Calls, access: WeightAccess) -> None:
-        self._calls, self._access = calls, access
+    def __init__(self, calls: Calls, access: WeightAccess, groups: Groups) -> None:
+        self._calls, self._access, self._groups = calls, access, groups
         self._watched: dict[Layer, Patches] = {}
         self._wrapped: dict[Layer, Patches] = {}
         self._converters: dict[Layer, Callable[..., Any]] = {}
@@ -187,6 +197,7 @@ class _Hooks:
             flex_entries.watch(layer, self._access.hand_out, patches)
             transposes.in_save_pretrained(layer, patches)
             exports.from_the_host(layer, patches)
+            overwriting.before_save_pretrained(layer, self._groups, patches)
 
     def undo(self) -> None:
         self.place((), (), {})

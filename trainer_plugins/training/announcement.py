@@ -15,6 +15,7 @@ def describe(blueprint: Blueprint) -> str:
         f"--offload_optimizer: {_offload(blueprint)}" if blueprint.placement.offload else "",
         _streaming(blueprint),
         _rounding(blueprint),
+        _rounded_weights(blueprint),
         f"--flatten_param_grads: {_flatten(blueprint)}" if blueprint.placement.flatten else "",
         *_custom_clips(blueprint),
     ]
@@ -31,9 +32,19 @@ def _rounding(blueprint: Blueprint) -> str:
     )
 
 
+def _rounded_weights(blueprint: Blueprint) -> str:
+    if not (lanes := [lane for lane in blueprint.plan.frozen if lane.traits.frozen_bits]):
+        return ""
+    exact, rounded = sum(spec.weight_bytes for lane in lanes for spec in lane.specs), sum(x.weight_bytes for x in lanes)
+    return (
+        f"--offload_frozen_bits {blueprint.placement.frozen_bits} rounds {sum(len(lane.specs) for lane in lanes)} "
+        f"frozen matrices from {size_text(exact)} to {size_text(rounded)}, which changes the mathematics."
+    )
+
+
 def _streaming(blueprint: Blueprint) -> str:
     placement, lanes = blueprint.placement, (*blueprint.plan.lanes, *blueprint.plan.frozen)
-    streamed = sum(spec.weight_bytes for lane in lanes if lane.traits.streamed for spec in lane.specs)
+    streamed = sum(lane.weight_bytes for lane in lanes if lane.traits.streamed)
     where = placement.directory or "host memory"
     found = [f"--offload_parameters: {size_text(streamed)} of weights stream from {where}."] * bool(streamed)
     if placement.offload and placement.offload.activations and placement.has_device:

@@ -3,6 +3,7 @@
 import gc
 import shlex
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 from trainer_plugins.compat.paddle import collectives, devices
@@ -144,7 +145,7 @@ class AutoFit:
         largest = max(planned.specs, key=lambda spec: spec.size)
         tokens = self._batch.rows * self._batch.length
         models = [model for model in (run.model, *self._other_models) if model is not None]
-        streamed = [spec for lane in (*planned.lanes, *planned.frozen) if lane.traits.streamed for spec in lane.specs]
+        streamed = [spec for lane in (*planned.lanes, *planned.frozen) if lane.traits.visits for spec in lane.specs]
         in_plan = {spec.name for spec in streamed}
         return Measurement(
             batch=self._batch,
@@ -165,7 +166,7 @@ class AutoFit:
         if offload == self.run.placement.offload:
             return
         for model in self._other_models if offload.parameters else ():
-            placing.stream(model, self.run.link, self.run.placement.group_bytes)
+            placing.stream(model, self.run.link, replace(self.run.placement, offload=offload))
         self.run.relocate(offload)
         for model in () if offload.parameters else self._other_models:
             placing.to_device(model)

@@ -62,6 +62,7 @@ def offload(
     parameters: bool = False,
     activations: bool = False,
     state_bits: int = EXACT,
+    frozen_bits: int | None = None,
 ) -> tuple[Layer, AnyOptimizer]:
     """Offloads a plain training loop, with the options of `OffloadCallback`. Call it before the first backward pass.
 
@@ -78,13 +79,14 @@ def offload(
     wanted = Offload(
         update=update,
         bucket_mb=bucket_mb,
-        gradients=gradients or parameters,
+        gradients=gradients,
         directory=expanded(directory),
         ratio=ratio,
         parameters=parameters,
         activations=activations,
         state_bits=state_bits,
-    )
+        frozen_bits=frozen_bits,
+    ).with_implied()
     if wanted.gradients and isinstance(model, paddle.DataParallel) and collectives.world_size() > 1:
         raise ValueError(
             "DataParallel cannot reduce gradients that have left the device. Use sharded_data_parallel in its place."

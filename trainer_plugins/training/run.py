@@ -119,6 +119,8 @@ class Run:
         if self.phase is Phase.UNBUILT and not blueprint.on_mesh:
             tables = slots.StateTables(self.optimizer)
             saved_state.check(blueprint, tables.contents(), resuming=tables.loaded)
+        refusals.check_something_to_round(blueprint)
+        refusals.check_files(blueprint)
         refusals.check_room(blueprint, final=False)
         refusals.check_layers_fit(blueprint)
         self._place(placement, parallel)

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trainer_plugins.checkpoint import flex_checkpoints, piecewise
+from trainer_plugins.checkpoint import flex_checkpoints, overwriting, piecewise
 from trainer_plugins.compat import names
 from trainer_plugins.compat.paddle import collectives
 from trainer_plugins.compat.trainers import saves, trainers
 from trainer_plugins.compat.trainers.trainer_types import AnyTrainer
 from trainer_plugins.foundation.patches import Patches
+from trainer_plugins.groups import housing
+from trainer_plugins.streaming import placing
 from trainer_plugins.training.run import Run
 
 _UNFINISHED = ".unfinished-checkpoint"
@@ -28,11 +30,16 @@ class Saver:
         flex_checkpoints.save_weights_where_they_are(trainer, Patches())  # for good: streamed weights outlast the run
 
     def _save_model(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        leave_files_in_the_way(self._trainer, *args, **kwargs)
         with self._run.saving(streams_state=False), piecewise.writing(self._trainer):
             return original(*args, **kwargs)
 
     def _save_checkpoint(self, save: Callable[[str], None]) -> None:
         trainer = self._trainer
+        # The model may have been loaded from a checkpoint that is now replaced, or deleted as too old.
+        earlier = list(Path(trainer.args.output_dir).glob("checkpoint-*"))
+        for model in (trainer.model, *trainers.other_models(trainer)) if earlier else ():
+            housing.leave_files(placing.host_copies(model), earlier)
         with self._run.saving(streams_state=piecewise.is_possible(trainer)), piecewise.writing(trainer):
             if saves.is_in_background(trainer.args):  # its files are still being written when the method returns
                 save("")
@@ -79,6 +86,13 @@ class Saver:
                 collectives.world().numbers(0)  # a barrier
             if acts:
                 action()
+
+
+def leave_files_in_the_way(trainer: AnyTrainer, output_dir: str | None = None, *_: object, **__: object) -> None:
+    """Before `save_model`, whose arguments these are. Adapters have file names of their own."""
+    if overwriting.is_pretrained(trainer.model):
+        for model in (trainer.model, *trainers.other_models(trainer)):
+            housing.leave_files(placing.host_copies(model), [Path(output_dir or trainer.args.output_dir)])
 
 
 def _replace(final: Path, saved: Path) -> None:

@@ -76,9 +76,9 @@ def is_for_user() -> bool:
 
 
 def is_describing() -> bool:
-    """Whether it is a stock layer that reads its attribute only to print its shape."""
+    """Whether it is stock code that takes a weight but not its values."""
     frame = _beyond_plumbing()
-    return frame.f_code.co_name == names.DESCRIPTION and in_framework(frame)
+    return frame.f_code.co_name in names.DESCRIBERS and in_framework(frame)
 
 
 def is_layer_reading(identity: int) -> bool:
