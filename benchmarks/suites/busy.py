@@ -55,6 +55,7 @@ def level(number: int, target: float, bound: float) -> Mode:
 
 STREAMED = {"offload_parameters": True, "offload_activations": True}
 COMPACT = STREAMED | {"offload_state_bits": 8}
+ROUNDED = STREAMED | {"offload_frozen_bits": 4}
 GRADIENTS = {"offload_optimizer": True, "offload_gradients": True}
 MODES = [
     Mode("`--offload_optimizer`", "offload", {"offload_optimizer": True}, 4, 0.77, 0.81),
@@ -67,6 +68,7 @@ MODES = [
     Mode("weights and activations streamed", "parameters", STREAMED, 16, 0.90, 0.95, tokens=1024),
     Mode("LoRA on a streamed base", "parameters", STREAMED, 4, 0.95, 1.0, lora=True),
     Mode("LoRA on a streamed base", "parameters", STREAMED, 8, 0.85, 0.92, lora=True, tokens=512),
+    Mode("LoRA on a base of 4 bits", "parameters", ROUNDED, 1, 0.60, 0.67, lora=True, tokens=1024),
     Mode("streamed, 8 bits", "parameters", COMPACT, 4, 0.90, 1.0),
     Mode("streamed, 8 bits", "parameters", COMPACT, 1, 0.80, 0.87),
 ]
@@ -88,6 +90,7 @@ def planned_seconds(mode: Mode, settings: Settings) -> float:
     options = ["--device-memory=1TB", "--sequence-length=1", f"--batch-size={mode.tokens}", "--bucket-mb=0.25"]
     options += [f"--ranks={mode.ranks}", f"--accumulation={mode.micro_batches}", *["--lora-rank=2"] * mode.lora]
     options += [f"--state-bits={mode.flags.get('offload_state_bits', 32)}"]
+    options += [f"--frozen-bits={bits}"] if (bits := mode.flags.get("offload_frozen_bits")) else []
     argv = [sys.executable, "-m", "trainer_plugins", "plan", config, "--json", *options]
     rows = json.loads(subprocess.run(argv, capture_output=True, check=True).stdout)["modes"]
     return next(row["step_seconds"] for row in rows if row["name"] == f"{mode.in_plan} + recompute")

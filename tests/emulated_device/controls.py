@@ -60,6 +60,11 @@ def timed(*, products: float, link_speed: float = 0, collectives: float = 0) -> 
         yield
 
 
+def keep_busy(seconds: float) -> None:
+    """In timed mode, books the time of a kernel that is no product."""
+    _plugin().emu_keep_busy(ctypes.c_int64(int(seconds * 1e9)))
+
+
 def idle_at() -> float:
     """When, by `time.perf_counter`, the kernels launched so far will have ended. It does not wait."""
     return time.perf_counter() + _plugin().emu_seconds_until_idle()

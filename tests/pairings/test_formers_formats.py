@@ -17,6 +17,7 @@ from tests.pairings import installed, runs
 from tests.pairings.runs import arrays, assert_close, outcome, paddle, weights
 from trainer_plugins.__main__ import main
 from trainer_plugins.compat.paddle import devices
+from trainer_plugins.streaming import placing
 
 pytestmark = pytest.mark.skipif(
     "paddleformers" not in installed.TRAINERS or "npu" not in installed.DEVICES, reason="needs it, on the device"
@@ -107,8 +108,24 @@ def stock_reading(folder):
 def test_from_pretrained_on_the_host(pretrained, form, dtype):
     with in_little_memory():
         model = load(pretrained, on_host=True, dtype=dtype, load_checkpoint_format=form)
+    in_files = {id(copy.tensor) for copy in placing.host_copies(model) if copy.filed}
+    assert in_files == {id(param) for param in model.parameters() if param.ndim > 1}
     expected = load(pretrained, dtype=dtype, load_checkpoint_format=form)
     assert_close(arrays(model.state_dict()), arrays(expected.state_dict()), 0)
+
+
+def test_adapters_train_on_a_base_in_files_and_on_a_rounded_one(pretrained):
+    def adapters(flags):
+        return {
+            key: value for key, value in weights(train(pretrained, "out", flags, lora=True)).items() if "lora" in key
+        }
+
+    exact = adapters(None)
+    assert_close(adapters(STREAMED | {"offload_dir": "scratch"}), exact)
+    rounded = adapters(STREAMED | {"offload_frozen_bits": 8})
+    assert_close(rounded, exact, 0.05)
+    with pytest.raises(AssertionError):
+        assert_close(rounded, exact)
 
 
 @pytest.mark.parametrize("form", ["flex_checkpoint", "unified_checkpoint"])

@@ -223,9 +223,17 @@ def test_a_truncated_file_is_named_as_it_loads(tmp_path, from_torch):
         loaded(tmp_path, convert_from_torch=from_torch)
 
 
-@pytest.mark.parametrize("step", [0, 2])
 @pytest.mark.parametrize("flags", [{"offload_dir": "scratch"}, {"offload_frozen_bits": 4}])
-@pytest.mark.parametrize(("damage", "event"), [(truncate, "changed"), (alter, "changed"), (os.remove, "vanished")])
+@pytest.mark.parametrize(
+    ("damage", "event", "step"),
+    [
+        (truncate, "changed", 0),
+        (alter, "changed", 0),
+        (truncate, "changed", 2),
+        (alter, "changed", 2),
+        (os.remove, "vanished", 2),
+    ],
+)
 def test_a_file_that_changes_stops_the_run(tmp_path, monkeypatch, damage, event, flags, step):
     monkeypatch.chdir(tmp_path)
     path = saved(tmp_path / "base") / "model.safetensors"
@@ -238,6 +246,19 @@ def test_a_file_that_changes_stops_the_run(tmp_path, monkeypatch, damage, event,
     with pytest.raises(OSError, match=rf"base/model\.safetensors has {event}.*Restore the file"):
         trainer.train()
     assert trainer.state.global_step == step
+
+
+@pytest.mark.parametrize("flags", [{}, {"offload_dir": "scratch"}])
+def test_a_model_may_be_loaded_from_a_folder_that_is_removed_before_it_trains(tmp_path, monkeypatch, flags):
+    monkeypatch.chdir(tmp_path)
+    folder = saved(tmp_path / "base")
+    stock = train(tmp_path, model=lambda: with_adapters(loaded(folder, hosted=False)), adam_epsilon=1e-3)
+    ours = make_trainer(
+        tmp_path, lambda: with_adapters(loaded(folder)), offload_parameters=True, adam_epsilon=1e-3, **flags
+    )
+    shutil.rmtree(folder)
+    ours.train()
+    assert_close(weights(ours.model), weights(stock.model))
 
 
 def half_frozen(folder, **options):

@@ -23,13 +23,16 @@ from paddlenlp.peft import LoRAConfig, LoRAModel
 from tests import emulated_device as emu
 from tests.support import DEEP, Calls, Tokens, default_dtype, llama, make_trainer, parameter_count
 from trainer_plugins import on_host
+from trainer_plugins.compat.paddle import tensors
 from trainer_plugins.compat.paddle.collectives import Ranks, Task
 from trainer_plugins.kernels import threads
+from trainer_plugins.memory import rounded
 
 TOKENS = 8192  # of a micro-batch, unless a job names another number
 PRODUCT_SPEED = 1 / 0.126e-9  # elements of weights a second: 130 TFLOP/s with TOKENS
 LINK_SPEED = COLLECTIVE_SPEED = 25e9
 HOST_SPEED = 60e9
+DEVICE_SPEED = 900e9  # bytes that an elementwise operator reads and writes
 ACTIVATION_BYTES = 0.33  # a parameter, with TOKENS
 WARM_UP_STEPS = 2
 JOB = {"bf16": True, "fp16_opt_level": "O2", "recompute": True, "optimizer_bucket_mb": 0.25}
@@ -92,10 +95,30 @@ def slow_host(speed):
         yield
 
 
+class _ChargedOperators:
+    """Stands in for Paddle's operators. Each takes the time to read its operands and write its result."""
+
+    def __init__(self, speed):
+        self._speed = speed
+
+    def __getattr__(self, name):
+        def operator(*args):
+            result = getattr(paddle._C_ops, name)(*args)
+            operands = [one for one in (*args, result) if isinstance(one, paddle.Tensor)]
+            emu.keep_busy(sum(map(tensors.size, operands)) / self._speed)
+            return result
+
+        return operator
+
+
 @contextmanager
 def reference_speeds(stretch, tokens):
     speeds = {"products": PRODUCT_SPEED * TOKENS / tokens, "link_speed": LINK_SPEED, "collectives": COLLECTIVE_SPEED}
-    with emu.timed(**{name: speed / stretch for name, speed in speeds.items()}), slow_host(HOST_SPEED / stretch):
+    with (
+        emu.timed(**{name: speed / stretch for name, speed in speeds.items()}),
+        slow_host(HOST_SPEED / stretch),
+        mock.patch.object(rounded, "_C_ops", _ChargedOperators(DEVICE_SPEED / stretch)),
+    ):
         yield
 
 

@@ -32,17 +32,26 @@ class File:
     def check(self) -> None:
         """Raises unless its bytes are still those that were loaded."""
 
+    def watch(self) -> None:
+        """A run begins."""
+
 
 class UsersFile(File):
+    """It stays open, so a program may load from a temporary folder and remove that before it trains."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).absolute()
         super().__init__(os.open(self.path, os.O_RDONLY), str(self.path))
         self._stamp = _stamp(os.fstat(self.descriptor))
-        self.size = self._stamp[0]
+        self._is_watched = False
+
+    def watch(self) -> None:
+        self.check()
+        self._is_watched = self.path.exists() and _stamp(self.path.stat()) == self._stamp
 
     def check(self) -> None:
         try:
-            if _stamp(os.stat(self.name)) == self._stamp:
+            if _stamp(os.stat(self.name if self._is_watched else self.descriptor)) == self._stamp:
                 return
             event = "has changed"
         except OSError:

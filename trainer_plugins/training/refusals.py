@@ -79,10 +79,10 @@ def check_something_to_round(blueprint: Blueprint) -> None:
         )
 
 
-def check_files(blueprint: Blueprint) -> None:
+def watch_files(blueprint: Blueprint) -> None:
     for copy in placing.host_copies(blueprint.model) if blueprint.model else ():
         for file in copy.filed.files if copy.filed else ():
-            file.check()
+            file.watch()
 
 
 def check_layers_fit(blueprint: Blueprint) -> None:

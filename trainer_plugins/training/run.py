@@ -120,7 +120,7 @@ class Run:
             tables = slots.StateTables(self.optimizer)
             saved_state.check(blueprint, tables.contents(), resuming=tables.loaded)
         refusals.check_something_to_round(blueprint)
-        refusals.check_files(blueprint)
+        refusals.watch_files(blueprint)
         refusals.check_room(blueprint, final=False)
         refusals.check_layers_fit(blueprint)
         self._place(placement, parallel)

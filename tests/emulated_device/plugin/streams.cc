@@ -126,6 +126,15 @@ void finish_all_streams() {
   for (C_Stream stream : streams) finish_stream(stream);
 }
 
+EMU_EXPORT void emu_keep_busy(int64_t nanoseconds) {
+  Lock lock = lock_device();
+  const link::Time now = link::Time::clock::now();
+  for (C_Stream stream : streams) {
+    if (stream->is_side_stream) continue;
+    stream->busy_until = std::max(now, stream->busy_until) + std::chrono::nanoseconds(nanoseconds);
+  }
+}
+
 EMU_EXPORT double emu_seconds_until_idle() {
   Lock lock = lock_device();
   const link::Time now = link::Time::clock::now();
