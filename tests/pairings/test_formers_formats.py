@@ -123,7 +123,8 @@ def test_adapters_train_on_a_base_in_files_and_on_a_rounded_one(pretrained):
     exact = adapters(None)
     assert_close(adapters(STREAMED | {"offload_dir": "scratch"}), exact)
     rounded = adapters(STREAMED | {"offload_frozen_bits": 8})
-    assert_close(rounded, exact, 0.05)
+    assert_close(rounded, adapters(STREAMED | {"offload_frozen_bits": 8, "offload_dir": "scratch"}), 0)
+    assert_close(rounded, exact, 0.2)  # Adam's first steps magnify a small change of a gradient
     with pytest.raises(AssertionError):
         assert_close(rounded, exact)
 

@@ -22,8 +22,8 @@ class Job:
 
     def __getitem__(self, name):
         """What the scenario returned, on each rank."""
-        for results, process in zip(self._results, self._ended, strict=True):
-            assert name in results, process.stderr[-3000:]
+        ends = [f"Status {process.returncode}: {process.stderr[-3000:]}" for process in self._ended]
+        assert all(name in results for results in self._results), "\n".join(ends)
         for results in self._results:
             assert not isinstance(results[name], Failure), results[name]
         return [results[name] for results in self._results]

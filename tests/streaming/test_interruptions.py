@@ -2,6 +2,7 @@
 
 import random
 import sys
+import traceback
 from functools import partial
 
 import paddle
@@ -40,6 +41,7 @@ class Striking(trainer_plugins.Trainer):
         if event in ("call", "c_return") and frame.f_globals["__name__"].startswith(("trainer_plugins", "weakref")):
             self.places += 1
             if self.places == self.place:
+                self.was_prefetching = any(one.f_code.co_name == "_prefetch" for one, _ in traceback.walk_stack(frame))
                 raise self.error
 
 
@@ -67,9 +69,14 @@ def test_a_strike_at_a_random_point(tmp_path, mode):
         trainer = trainer_of(tmp_path, Network, Striking, **FLAGS[mode])
         trainer.error, trainer.place = (KeyboardInterrupt, MemoryError)[number % 2], place
         print(mode, place, trainer.error)
-        with pytest.raises(trainer.error):
+        try:
             trainer.train()
-        assert paddle.is_grad_enabled()
+        except trainer.error:
+            assert paddle.is_grad_enabled()
+        else:  # a fetch ahead of need that finds no room waits until it is needed
+            assert trainer.error is MemoryError and trainer.was_prefetching
+            assert_close(weights(trainer.model), weights(unstruck.model), 0)
+            continue
         assert_close(weights(trainer.model), before)
         again = partial(getattr, trainer, "model")
         assert_close(weights_after(tmp_path, again, trainer_plugins.Trainer, max_steps=1, **FLAGS[mode]), after_more)

@@ -35,6 +35,12 @@ BF16 = {"bf16": True, "fp16_opt_level": "O2"}
 WIDER = TINY | {"hidden_size": 64, "intermediate_size": 96}
 
 
+def with_whole_logits():
+    model = llama(WIDER)
+    model.lm_head.register_forward_post_hook(lambda *_: None)
+    return model
+
+
 def assert_as_stock(folder, model, own, tolerance=1e-5, **common):
     expected = trained(folder, model, trainer_class=StockTrainer, **common)
     assert_close(trained(folder, hosted(model), **common | own), expected, tolerance)
@@ -117,7 +123,8 @@ ACCUMULATING = {"gradient_accumulation_steps": 2}
 # The model, the flags of both runs, ours alone, and the tolerance.
 CASES = {
     "weights alone": (llama, ACCUMULATING, {"offload_parameters": True}, 1e-5),
-    "activations alone": (partial(llama, WIDER), {}, {"offload_activations": True}, 0),
+    "activations alone": (with_whole_logits, {}, {"offload_activations": True}, 0),
+    "with the loss in pieces": (partial(llama, WIDER), {}, {"offload_activations": True}, 1e-5),
     "callback": (
         llama,
         {},
