@@ -242,3 +242,15 @@ def test_no_tensor_with_a_dimension_is_given_to_float():
         warnings.filterwarnings("error", "Conversion of an array")
         found = run([OffloadCallback("host")])[1]
     assert_close(found, run([])[1])
+
+
+def test_the_cache_can_be_emptied_while_a_loader_allocates(npu):
+    """With Paddle's own `empty_cache`, this ends in a segmentation fault."""
+    rows = [[np.zeros(8 + (row * 37 + 1000 * part) % 30000, np.int64) for part in range(6)] for row in range(50)]
+    for number, _ in enumerate(paddle.io.DataLoader(rows * 20, batch_size=1)):
+        assert [paddle.empty([1000 * size + number % 77 * 100]) for size in range(1, 40)]
+        before = devices.reserved_bytes()
+        devices.free_cache()
+    paddle.empty([1 << 24])
+    devices.free_cache()
+    assert devices.reserved_bytes() < before + (1 << 24)

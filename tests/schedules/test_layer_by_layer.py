@@ -275,7 +275,7 @@ class Wide(Block):
 
 @pytest.mark.parametrize(
     ("tokens", "room", "words"),
-    [(64, 256, "layer by layer: "), (64, 24, "host memory"), (768, 110, "at a time"), (768, 60, "no room for two")],
+    [(64, 256, "layer by layer: "), (64, 18, "host memory"), (768, 110, "at a time"), (768, 60, "no room for two")],
 )
 def test_rounds_follow_the_room(tmp_path, gapless_device, tokens, room, words):
     model, data = partial(Network, Wide, 6), rows([tokens] * 12)

@@ -11,7 +11,7 @@ import paddle
 from paddle.base.framework import _current_expected_place_
 from paddle.profiler.utils import RecordEvent, in_profiler_mode
 
-from trainer_plugins.compat.native import references, symbols
+from trainer_plugins.compat.native import idle_chunks, references, symbols
 from trainer_plugins.compat.paddle import tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.foundation import dtypes, pools
@@ -114,7 +114,8 @@ def restart_peak() -> None:
 
 def free_cache() -> None:
     """Gives the device back what Paddle's allocator holds and no tensor uses."""
-    getattr(paddle.device, "empty_cache", paddle.device.cuda.empty_cache)()
+    if cached_bytes():
+        idle_chunks.free()
 
 
 def _statistic(read: Callable[[str, int], int], name: str = "Allocated") -> int:
