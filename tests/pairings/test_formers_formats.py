@@ -168,6 +168,7 @@ def test_checkpoints_pass_both_ways_in_little_memory(pretrained, settings, lora)
 def test_master_weights_are_saved_and_resumed(pretrained, flags):
     """The stock trainer cannot resume bf16 on one rank, so the oracles are its files and the run that went on."""
     run = partial(train, pretrained, max_grad_norm=0, **BF16)
+    flags = flags | {"offload_activations": False}  # in pieces, the output layer's gradient is not rounded to bf16
     run("stock")
     with in_little_memory():
         whole = run("ours", STREAMED | flags)
