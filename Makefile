@@ -50,6 +50,8 @@ example-capped: $(ENV)
 	@grep '^MemoryError' $(LONG_LOG) || { tail -n 30 $(LONG_LOG); echo "That is no MemoryError."; exit 1; }
 	@echo "== With --offload_activations, which takes the logits in pieces, it must train."
 	$(LONG) --offload_activations $(ARGS)
+	@echo "== LoRA must train on a base that is rounded to 4 bits."
+	$(CAPPED) --lora --learning_rate 1e-3 --offload_frozen_bits 4 $(ARGS)
 
 # A one-card script on two ranks of this machine. The launcher shows rank 0's output, and keeps a log for each rank.
 example-ranks: $(ENV)

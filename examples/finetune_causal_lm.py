@@ -4,6 +4,7 @@
     python examples/finetune_causal_lm.py --offload_optimizer --bf16 --fp16_opt_level O2 --max_steps 200
     python examples/finetune_causal_lm.py --flatten_param_grads --lora --learning_rate 1e-3 \\
         --train_file examples/samples/instructions.jsonl --num_train_epochs 3
+    python examples/finetune_causal_lm.py --lora --learning_rate 1e-3 --offload_frozen_bits 4 --offload_dir scratch
 
 Every trainer flag works, and overrides the defaults below. `--help` lists them.
 """

@@ -1,5 +1,6 @@
 """Loads a Hugging Face model into PaddleNLP, and saves one that needs only PaddleNLP."""
 
+import atexit
 import shutil
 import tempfile
 from contextlib import nullcontext
@@ -35,13 +36,26 @@ def load(model_class: Any, folder: Path, args: TrainingArguments, **config: Any)
     dtype = "float32"
     if (args.bf16 or args.fp16) and args.fp16_opt_level == "O2" and args.device != "cpu":
         dtype = "bfloat16" if args.bf16 else "float16"
-    with on_host() if args.offload_parameters or args.offload_auto or args.offload_device_memory else nullcontext():
+    may_stream = args.offload_parameters or args.offload_auto or args.offload_device_memory
+    with on_host() if may_stream or args.offload_frozen_bits or args.offload_dir else nullcontext():
         if any(folder.glob("model_state*.pdparams")):
             return model_class.from_pretrained(str(folder), dtype=dtype, **config)
-        # The conversion writes into the model's folder, so it gets a copy and the Hugging Face cache stays as it is.
-        with tempfile.TemporaryDirectory() as copy:
-            shutil.copytree(folder, copy, dirs_exist_ok=True)
-            return model_class.from_pretrained(copy, convert_from_torch=True, dtype=dtype, **config)
+        links = _linked(folder)
+        model = model_class.from_pretrained(str(links), convert_from_torch=True, dtype=dtype, **config)
+        (links / "model_state.pdparams").unlink(missing_ok=True)
+        return model
+
+
+def _linked(folder: Path) -> Path:
+    """A folder of links to the model's files, into which the conversion may write its copy of the weights.
+
+    It lasts as long as the process, because weights that were loaded under `on_host` are still read from their files.
+    """
+    links = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, links, ignore_errors=True)
+    for file in folder.iterdir():
+        (links / file.name).symlink_to(file.resolve())
+    return links
 
 
 def save(model: PretrainedModel, source: Path, args: TrainingArguments) -> Path:
