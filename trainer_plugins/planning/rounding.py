@@ -11,7 +11,7 @@ from zero, so that this one is kept as exactly as the scale, and the levels need
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from trainer_plugins.foundation import dtypes
 
@@ -24,11 +24,22 @@ OPERATOR_BYTES = {8: 7, 4: 12.5}  # that the device reads and writes to expand a
 
 # A small error in a router sends a token to another expert, and adapters are small and may be all that differs.
 _EXACT_PARTS = re.compile(r"(^|\.)(\w*expert_gate|gate|router|lora_\w+|\w*norm\w*|\w*embed\w*)(\.|$)", re.IGNORECASE)
+_CODE_DTYPES = ("int8", "uint8", "int16", "int32", "float8")  # as they begin; masks are bool, and positions int64
+
+
+def is_quantised(matrix_dtypes: Iterable[str]) -> bool:
+    """Of a layer, by the types of its matrices. Its float ones are then scales, and an error in one spoils a block."""
+    return any(dtype.startswith(_CODE_DTYPES) for dtype in matrix_dtypes)
 
 
 def suits(path: str, shape: Sequence[int], dtype: str) -> bool:
     """Of a frozen parameter in a repeated block, by its path in the model."""
     return len(shape) > 1 and dtype in DTYPES and not _EXACT_PARTS.search(path)
+
+
+def temporary_bytes(elements: int, bits: int) -> int:
+    """What expanding takes on the device beside codes, scales and weights: each byte of 4-bit codes as an int32."""
+    return 2 * elements * (bits == 4)
 
 
 def stored_bytes(elements: int, dtype: str, bits: int | None) -> int:

@@ -84,8 +84,11 @@ class Survey:
     def _may_round(self, param: Tensor) -> bool:
         if not (param.stop_gradient and self._outline.is_inner(param)):
             return False
-        kind = type(self._outline.users(param)[0]).__name__
-        return rounding.suits(f"{kind}.{self._paths.get(id(param))}", param.shape, tensors.dtype_name(param.dtype))
+        (layer,) = self._outline.users(param)
+        if rounding.is_quantised(tensors.dtype_name(one.dtype) for one in self._outline.used_by[layer] if one.ndim > 1):
+            return False
+        path = f"{type(layer).__name__}.{self._paths.get(id(param))}"
+        return rounding.suits(path, param.shape, tensors.dtype_name(param.dtype))
 
     def trained(
         self, members: list[Member], general: Rule, settings: Settings, forms: Mapping[str, str]
