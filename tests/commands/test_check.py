@@ -12,6 +12,7 @@ from tests import emulated_device as emu
 from tests.processes import forks
 from trainer_plugins.__main__ import main
 from trainer_plugins.commands.runs import Run
+from trainer_plugins.memory import reader, rounded
 from trainer_plugins.updates.host_update import HostUpdate
 
 
@@ -70,6 +71,19 @@ def test_a_wrong_result_fails(check, monkeypatch):
     monkeypatch.setattr(HostUpdate, "apply", without_one_parameter)
     code, rows = check("npu", "offload, host", "bf16 offload, device")
     assert (code, [row["result"] for row in rows.values()]) == (1, ["different", "different", "same"])
+
+
+def test_a_wrong_expansion_or_a_wrong_read_fails(check, monkeypatch):
+    expand, read = rounded.expand, reader._read
+
+    def with_a_wrong_byte(parts, memory, *others):
+        read(parts, memory, *others)
+        memory[2::4] ^= 1
+
+    monkeypatch.setattr(rounded, "expand", lambda *parts: expand(*parts) * 1.001)
+    monkeypatch.setattr(reader, "_read", with_a_wrong_byte)
+    code, rows = check("npu", "read from its file", "4 bits + ratio")
+    assert (code, [row["result"] for row in rows.values()]) == (1, ["different", "different"])
 
 
 def test_a_crash_fails_and_the_rest_still_run(check, monkeypatch):

@@ -1,11 +1,19 @@
 """The features that `check` tries, as plain data."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 # How far a tensor may be from its stock counterpart, relative to that one's norm.
 _TOLERANCES = {"float32": 1e-5, "bfloat16": 3e-2, "float16": 1e-2}
 _TOLERANCE_ACROSS_RANKS = 1e-4  # sums come in another order
+
+
+class Job(NamedTuple):
+    """What a feature and its stock run both train."""
+
+    dtype: str
+    is_frozen: bool  # whether the matrices of the blocks are, and the model comes from a file
+    frozen_bits: int | None
 
 
 @dataclass(frozen=True)
@@ -15,6 +23,11 @@ class Case:
     dtype: str = "float32"
     rewrites: tuple[str, ...] = ()  # functions of `trainer_plugins.static`, in place of flags
     needs_ranks: bool = False
+    is_frozen: bool = False
+
+    @property
+    def job(self) -> Job:
+        return Job(self.dtype, self.is_frozen, self.flags.get("offload_frozen_bits"))
 
     def flags_on(self, ranks: int) -> dict[str, Any]:
         # The trainer's own data parallelism cannot reduce gradients that have left the device.
@@ -32,7 +45,7 @@ _HOST = _OFFLOAD | {"offload_update": "host"}
 _DEVICE = _OFFLOAD | {"offload_update": "device"}
 _GRADIENTS = _OFFLOAD | {"offload_gradients": True}
 _DIRECTORY = _OFFLOAD | {"offload_dir": "state"}  # inside the run's temporary folder
-_RATIO = _OFFLOAD | {"offload_ratio": 0.5}
+_RATIO: dict[str, Any] = _OFFLOAD | {"offload_ratio": 0.5}
 _FLATTEN: dict[str, Any] = {"flatten_param_grads": True}
 _ACTIVATIONS: dict[str, Any] = {"offload_activations": True}
 _STREAMED: dict[str, Any] = _ACTIVATIONS | {"offload_parameters": True}
@@ -42,6 +55,10 @@ _MIX = _GRADIENTS | _DIRECTORY | _FLATTEN
 def _auto_dp(level: int, more: str = "", dtype: str = "float32", **flags: Any) -> Case:
     flags |= {"auto_dp": True, "auto_dp_sharding_level": level}
     return Case(f"auto-DP level {level}{more}", flags, dtype, needs_ranks=True)
+
+
+def _frozen(name: str, dtype: str = "float32", **flags: Any) -> Case:
+    return Case(name, {"offload_parameters": True, **flags}, dtype, is_frozen=True)
 
 
 CASES = [
@@ -58,12 +75,16 @@ CASES = [
     Case("offload activations", _ACTIVATIONS),
     Case("parameters + activations + directory", _STREAMED | _DIRECTORY),
     Case("offload auto", {"offload_auto": True}),
+    _frozen("frozen base, read from its file", **_DIRECTORY),
+    _frozen("frozen base, 8 bits + directory", offload_frozen_bits=8, **_DIRECTORY),
+    _frozen("frozen base, 4 bits + ratio", offload_frozen_bits=4, **_RATIO),
     Case("bf16 offload, host update", _HOST, "bfloat16"),
     Case("bf16 offload, device update", _DEVICE, "bfloat16"),
     Case("bf16 offload gradients", _GRADIENTS, "bfloat16"),
     Case("bf16 flatten", _FLATTEN, "bfloat16"),
     Case("bf16 flatten + gradients + directory", _MIX, "bfloat16"),
     Case("bf16 parameters + activations", _STREAMED, "bfloat16"),
+    _frozen("bf16 frozen base, 4 bits", "bfloat16", offload_frozen_bits=4),
     Case("fp16 offload gradients", _GRADIENTS, "float16"),
     Case("fp16 flatten", _FLATTEN, "float16"),
     *map(_auto_dp, range(4)),

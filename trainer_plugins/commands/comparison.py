@@ -11,9 +11,10 @@ from dataclasses import asdict
 import numpy as np
 
 from trainer_plugins.commands import static_run, trainer_run
-from trainer_plugins.commands.cases import Case
+from trainer_plugins.commands.cases import Case, Job
 from trainer_plugins.commands.runs import Run, Unavailable
 from trainer_plugins.commands.verdicts import CRASHED, DIFFERENT, SAME, SKIPPED, Row
+from trainer_plugins.compat import versions
 from trainer_plugins.compat.paddle.collectives import Ranks
 
 _TIME_LIMIT = 300  # seconds for one feature; a rank whose peer has failed would otherwise wait for ever
@@ -21,13 +22,16 @@ _WORST_FIRST = (CRASHED, DIFFERENT, SKIPPED, SAME)
 
 
 def compare(cases: Sequence[Case], ranks: Ranks) -> Iterator[Row]:
-    stock_runs: dict[tuple[bool, str], Run | str] = {}  # or the reason why there is none
+    stock_runs: dict[tuple[bool, Job], Run | str] = {}  # or the reason why there is none
     for case in cases:
         if case.needs_ranks and ranks.count == 1:
             yield Row(case.name, SKIPPED, "needs 2 or more ranks: use paddle.distributed.launch")
             continue
+        if case.is_frozen and versions.is_paddle_2():
+            yield Row(case.name, SKIPPED, f"needs Paddle 3, and this is {versions.paddle_version()}")
+            continue
         with _time_limit():
-            key = bool(case.rewrites), case.dtype
+            key = bool(case.rewrites), case.job
             if key not in stock_runs:
                 stock_runs[key] = _stock_run(case, ranks)
             row = _judge(case, stock_runs[key], ranks)
@@ -39,7 +43,7 @@ def compare(cases: Sequence[Case], ranks: Ranks) -> Iterator[Row]:
 
 def _stock_run(case: Case, ranks: Ranks) -> Run | str:
     try:
-        run = static_run.train(case.dtype, ()) if case.rewrites else trainer_run.train(case.dtype, {})
+        run = static_run.train(case.dtype, ()) if case.rewrites else trainer_run.train(case.job, {})
         finite = all(np.isfinite(value.astype(np.float32)).all() for value in run.values.values())
         reason = "" if finite else "the stock run ends with NaN or infinity"
     except Unavailable as error:
@@ -63,7 +67,7 @@ def _judge(case: Case, stock: Run | str, ranks: Ranks) -> Row:
         if case.rewrites:
             run = static_run.train(case.dtype, case.rewrites, split_batch=case.needs_ranks)
         else:
-            run = trainer_run.train(case.dtype, case.flags_on(ranks.count))
+            run = trainer_run.train(case.job, case.flags_on(ranks.count))
     except Exception as error:
         print(f"{case.name}, on rank {ranks.rank}:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
         return Row(case.name, CRASHED, _brief(error))

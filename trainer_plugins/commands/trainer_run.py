@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ import paddle
 from paddle import nn
 
 import trainer_plugins
+from trainer_plugins.commands import frozen_base
+from trainer_plugins.commands.cases import Job
 from trainer_plugins.commands.machine import Gauge, trainer_name
 from trainer_plugins.commands.runs import Run, Unavailable
 from trainer_plugins.commands.speeds import Ballast
@@ -21,9 +24,9 @@ from trainer_plugins.compat.trainers import packages, trainers
 from trainer_plugins.foundation import dtypes
 
 _WIDTH, _BLOCKS, _STEPS, _BATCH, _ACCUMULATION = 128, 6, 5, 4, 2
+_FROZEN_STEPS = 3  # each such feature needs a stock run of its own
 _BUCKET_MB = 0.125  # smaller than the largest weight and larger than the rest, so buckets both split and join
 _SETTINGS = {
-    "max_steps": _STEPS,
     "per_device_train_batch_size": _BATCH,
     "learning_rate": 1e-3,
     "weight_decay": 0.1,
@@ -93,11 +96,11 @@ class Watch(trainers.TrainerCallback):
         self.gauge.read()
 
 
-def train(dtype: str, flags: Mapping[str, Any]) -> Run:
+def train(job: Job, flags: Mapping[str, Any]) -> Run:
     """With no flags, the trainer and its arguments are the stock classes."""
     classes: Any = trainer_plugins if flags else packages.in_use()[0]
     _ballast()
-    watch = Watch()
+    watch, dtype = Watch(), job.dtype
     with tempfile.TemporaryDirectory(prefix="trainer_plugins-check-") as folder, paddle.utils.unique_name.guard():
         own = {"optimizer_bucket_mb": _BUCKET_MB, **flags} if flags else {}
         if "offload_dir" in own:
@@ -105,17 +108,34 @@ def train(dtype: str, flags: Mapping[str, Any]) -> Run:
         # paddleformers' stock trainer cannot accumulate on the CPU.
         accumulates = (devices.kind(), trainer_name()) != ("cpu", "paddleformers")
         own["gradient_accumulation_steps"] = _ACCUMULATION if accumulates else 1
+        own["max_steps"] = _FROZEN_STEPS if job.is_frozen else _STEPS
         args = classes.TrainingArguments(folder, device=devices.kind(), **_SETTINGS, **_PRECISIONS[dtype], **own)
-        model = _seeded(Network())
+        if job.is_frozen:
+            model, originals = _from_a_file(job, Path(folder, "base"), is_stock=not flags)
+        else:
+            model, originals = _seeded(Network()), {}
         trainer = classes.Trainer(model=model, args=args, train_dataset=Points(), callbacks=[watch])
         trainer.train()
-        if model.computed_in != dtype:
-            raise Unavailable(f"the trainer computes in {model.computed_in} on {devices.kind()}, not in {dtype}")
+        if (computed_in := getattr(model, "network", model).computed_in) != dtype:
+            raise Unavailable(f"the trainer computes in {computed_in} on {devices.kind()}, not in {dtype}")
         state = dict(trainer.optimizer.state_dict())
         state.pop("LR_Scheduler", None)
         state |= {f"the master of {name}": value for name, value in state.pop("master_weights", {}).items()}
         values = {name: _array(value) for name, value in (dict(model.state_dict()) | state).items()}
-    return Run(values, watch.gauge.most, watch.starts)
+    return Run(values | originals, watch.gauge.most, watch.starts)
+
+
+def _from_a_file(job: Job, folder: Path, *, is_stock: bool) -> tuple[Any, dict[str, np.ndarray]]:
+    """The stock run gets a base that is already rounded. It also gets the originals, which a feature has to keep."""
+    plain = _seeded(Network()).state_dict()
+    weights = {frozen_base.PREFIX + key: _array(one).astype(dtypes.numeric(job.dtype)) for key, one in plain.items()}
+    del plain
+    originals = {}
+    if is_stock and job.frozen_bits:
+        originals = {key: values for key, values in weights.items() if frozen_base.is_frozen(key, values.ndim)}
+        weights |= {key: frozen_base.rounded(values, job.frozen_bits) for key, values in originals.items()}
+    with nullcontext() if is_stock else trainer_plugins.on_host():
+        return frozen_base.load(Network, weights, folder, job.dtype), originals
 
 
 def _seeded(model: Network) -> Network:
