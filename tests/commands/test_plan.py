@@ -1,24 +1,17 @@
 """`plan`'s figures beside those of the real trainer on the emulated device, with the flags that it prints."""
 
 import json
-import tracemalloc
-from contextlib import nullcontext, redirect_stdout
 from functools import partial
-from io import StringIO
-from pathlib import Path
 
 import numpy as np
-import paddle
 import pytest
 from paddlenlp import transformers
-from paddlenlp.peft import LoRAConfig, LoRAModel
-from paddlenlp.trainer import PdArgumentParser
 
 from tests import emulated_device as emu
 from tests.processes.jobs import Job
-from tests.support import SMALL, TINY, Calls, Tokens, default_dtype, llama, make_trainer, parameter_count
+from tests.support import SMALL, TINY, llama, parameter_count
 from tests.support.long_rows import without_masks
-from trainer_plugins import TrainingArguments, on_host
+from tests.support.plans import QWEN3_32B, QWEN_7B, plan, planned_and_measured, sized
 from trainer_plugins.__main__ import main
 from trainer_plugins.commands import families
 
@@ -27,71 +20,6 @@ PLAIN = SMALL | HEADS | {"num_hidden_layers": 4}
 TIED = PLAIN | {"vocab_size": 2048, "num_hidden_layers": 2, "num_key_value_heads": 2, "tie_word_embeddings": True}
 ENCODER = PLAIN | {"model_type": "bert", "vocab_size": 4096, "type_vocab_size": 2, "num_labels": 64}
 BUCKET = ("--bucket-mb", "0.25")
-
-
-def plan(folder, config, *argv):
-    folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps({"model_type": "llama", **config}))
-    with redirect_stdout(StringIO()) as out:
-        code = main(["plan", str(folder), "--json", "--device-memory", "1GB", *argv])
-    report = json.loads(out.getvalue())
-    assert code == (0 if report["fastest"] else 1)
-    return report
-
-
-class Classifier(transformers.BertForSequenceClassification):
-    def forward(self, input_ids, labels):
-        return super().forward(input_ids, labels=labels[:, 0])
-
-
-def model_of(config):
-    if config.get("model_type") == "qwen2":
-        return transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**config))
-    return Classifier(transformers.BertConfig(**config)) if "model_type" in config else llama(config)
-
-
-def built(config, flags, lora_rank):
-    """As a script loads it under `run`."""
-    dtype = "bfloat16" if flags.get("bf16") else "float32"
-    with default_dtype(dtype), on_host() if flags.get("offload_parameters") else nullcontext():
-        model = model_of(config)
-        if lora_rank:
-            settings = LoRAConfig(target_modules=[".*_proj"], r=lora_rank, dtype=dtype)
-            model = LoRAModel(model, settings)
-            model.mark_only_lora_as_trainable()
-    return model
-
-
-def planned_and_measured(config, name, argv, folder):
-    own = folder.with_name(f"{folder.name}-{paddle.distributed.get_rank()}")
-    report = plan(own, config, *argv, "--offload-dir", str(own / "state"))
-    (row,) = (row for row in report["modes"] if row["name"] == name)
-    parsed = PdArgumentParser(TrainingArguments).parse_args(["--output_dir", "unused", *row["flags"]])
-    flags = {"optimizer_bucket_mb": 32} | {f[2:]: getattr(parsed, f[2:]) for f in row["flags"] if f.startswith("--")}
-    found = {}
-
-    def look(**_):
-        traces = tracemalloc.take_snapshot().filter_traces([tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)])
-        found["host_bytes"] = sum(trace.size for trace in traces.traces)
-        files = [file for file in Path("/proc/self/fd").iterdir() if str(own / "state") in str(file.resolve())]
-        found["disk_bytes"] = sum({file.stat().st_ino: file.stat().st_size for file in files}.values())
-        tracemalloc.stop()
-
-    emu.reset_peak()
-    before = emu.live_bytes()
-    # NumPy allocates every host buffer, all of them by the end of the first step.
-    probe = Calls(on_step_end=lambda **_: tracemalloc.is_tracing() and look())
-    model = partial(built, config, flags, report["lora_rank"])
-    trainer = make_trainer(own, model, [probe], max_steps=2, per_device_train_batch_size=report["batch_size"], **flags)
-    trainer.train_dataset = Tokens(length=report["sequence_length"] or 4)
-    emu.reset_peak()
-    if not report["sequence_length"]:
-        tracemalloc.start()
-    try:
-        trainer.train()
-    finally:
-        tracemalloc.stop()
-    return row, found | {"device_bytes": emu.peak_bytes() - before}
 
 
 def assert_within_five_percent(row, found, ranks=1):
@@ -240,13 +168,6 @@ def test_the_choice_follows_the_limits(tmp_path):
     assert choice("--device-memory", "1MB") is None
 
 
-def sized(hidden, inner, layers, heads, keys, **more):
-    names = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
-    return dict(zip(names, (hidden, inner, layers, heads, keys), strict=True)) | {"vocab_size": 151936, **more}
-
-
-QWEN_7B = sized(3584, 18944, 28, 28, 4, model_type="qwen2", vocab_size=152064, max_position_embeddings=131072)
-QWEN3_32B = sized(5120, 25600, 64, 64, 8, model_type="qwen3", head_dim=128)
 QWEN3_MOE = sized(2048, 6144, 48, 32, 4, model_type="qwen3_moe", head_dim=128, num_experts=128)
 QWEN3_MOE |= {"moe_intermediate_size": 768, "num_experts_per_tok": 8}
 
@@ -266,7 +187,8 @@ def test_advice_for_a_24_gb_card(tmp_path):
     assert [row["step_seconds"] for row in report["modes"]] == sorted(row["step_seconds"] for row in report["modes"])
     adapters = plan(tmp_path, QWEN3_32B, *card, "--flash-attention", "--lora-rank", "16", "--host-memory", "128GB")
     assert "--offload_parameters" in adapters["fastest"]["flags"]
-    assert plan(tmp_path, QWEN3_32B, *card, "--lora-rank", "16", "--host-memory", "32GB")["fastest"] is None
+    cramped = plan(tmp_path, QWEN3_32B, *card, "--lora-rank", "16", "--host-memory", "32GB")
+    assert "--offload_dir" in cramped["fastest"]["flags"]
 
 
 def test_the_longest_sequence_for_lora_on_a_24_gb_card(tmp_path):
@@ -320,8 +242,8 @@ def test_the_advice_leaves_room_for_rounds(tmp_path):
 
 def test_a_reference_model_adds_its_weights(tmp_path):
     alone, both = (plan(tmp_path, PLAIN, *more) for more in ((), ("--reference-model",)))
-    added = 2 * alone["parameters"] + alone["buffer_bytes"]
-    for name, key in (("offload", "device_bytes"), ("parameters", "host_bytes")):
+    weights, tables = 2 * alone["parameters"], alone["buffer_bytes"]  # on the host, equal tables share one copy
+    for name, key, added in (("offload", "device_bytes", weights + tables), ("parameters", "host_bytes", weights)):
         before, after = (next(row[key] for row in r["modes"] if row["name"] == name) for r in (alone, both))
         assert after - before == added
 
@@ -356,7 +278,6 @@ def test_the_text_has_the_flags_and_what_is_left_out(tmp_path, capsys):
         ('{"model_type": "mamba"}', "model_type is 'mamba'"),
         ('{"model_type": "llama"}', "hidden_size is missing"),
         ('{"model_type": "bert", "hidden_size": -1}', "hidden_size is -1"),
-        ('{"model_type": "llama", "quantization_config": {"quant_method": "gptq"}}', "quantized"),
     ],
 )
 def test_a_bad_configuration(tmp_path, capsys, text, cause):

@@ -1,10 +1,13 @@
 """Finds and reads a model's `config.json`."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer_plugins.commands import CommandError
+from trainer_plugins.commands import CommandError, limits
+
+Config = Mapping[str, Any]
 
 
 def read(model: str) -> dict[str, Any]:
@@ -15,14 +18,31 @@ def read(model: str) -> dict[str, Any]:
     elif not (path.exists() or path.is_absolute() or path.suffix == ".json" or model.startswith(".")):
         path = _download(model)
     try:
-        config = json.loads(path.read_bytes())
+        with path.open("rb") as stream:
+            text = stream.read(limits.JSON_BYTES + 1)
+        if len(text) > limits.JSON_BYTES:
+            raise CommandError(f"{path} is larger than {limits.JSON_BYTES >> 20} MiB. Give the model's config.json.")
+        config = json.loads(text)
     except OSError as error:
         raise CommandError(f"Cannot read {path}: {error.strerror}. Give a config.json or its folder.") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise CommandError(f"{path} is not JSON: {error}. Give the model's config.json.") from error
     if not isinstance(config, dict):
         raise CommandError(f"{path} holds no JSON object. Give the model's config.json.")
     return config
+
+
+def number(config: Config, *names: str, default: int | None = None, least: int = 1, most: int = limits.NUMBER) -> int:
+    """The first of these settings that is given."""
+    name = next((name for name in names if config.get(name) is not None), None)
+    value = config[name] if name else default
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        found = "missing" if value is None else f"{value!r:.60}"
+        raise CommandError(
+            f"{name or names[0]} is {found} in the model's config.json. It has to be a whole number from {least} to "
+            f"{most:,}."
+        )
+    return value
 
 
 def _download(name: str) -> Path:

@@ -1,38 +1,30 @@
 """The shapes of the model types that the trainers ship, worked out from a configuration."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
-from trainer_plugins.commands import CommandError
+from trainer_plugins.commands import limits
+from trainer_plugins.commands.configs import Config, number
 from trainer_plugins.commands.shapes import Shape, Weight, block, linear, vectors
 from trainer_plugins.planning.activation_sizes import Architecture
 
-Config = Mapping[str, Any]
 _WITH_TABLES = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "deepseek_v2", "deepseek_v3")
 _FUSED = ("ernie4_5", "ernie4_5_moe")  # one matrix for query, key and value, and one for up and gate
 _EXPERTS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
 
 
-def is_quantized(config: Config) -> bool:
-    """PaddleNLP writes this section into every configuration, with no method in it."""
-    settings = config.get("quantization_config")
-    return isinstance(settings, dict) and bool(settings.get("quant_method") or settings.get("weight_quantize_algo"))
-
-
 def _decoder(config: Config) -> Shape:
-    family, hidden = config["model_type"], _number(config, "hidden_size")
-    heads, layers = _number(config, "num_attention_heads"), _number(config, "num_hidden_layers")
-    head = _number(config, "head_dim", default=hidden // heads)
-    key = _number(config, "num_key_value_heads", default=heads) * head
+    family, hidden = config["model_type"], number(config, "hidden_size")
+    heads, layers = number(config, "num_attention_heads"), number(config, "num_hidden_layers", most=limits.LAYERS)
+    head = number(config, "head_dim", default=hidden // heads)
+    key = number(config, "num_key_value_heads", default=heads) * head
     if config.get("kv_lora_rank"):
-        attention, head = _latent_attention(config, hidden, heads), _number(config, "qk_rope_head_dim")
+        attention, head = _latent_attention(config, hidden, heads), number(config, "qk_rope_head_dim")
     else:
         attention = _attention(config, hidden, heads, head, key)
-    blocks = [
-        _experts(config, hidden) if _has_experts(config, index) else _feed_forward(config, hidden)
-        for index in range(layers)
-    ]
-    vocabulary, tied = _number(config, "vocab_size"), bool(config.get("tie_word_embeddings"))
+    have_experts = [_has_experts(config, index) for index in range(layers)]
+    experts = _experts(config, hidden, sum(have_experts)) if any(have_experts) else []
+    blocks = [experts if has_experts else _feed_forward(config, hidden) for has_experts in have_experts]
+    vocabulary, tied = number(config, "vocab_size"), bool(config.get("tie_word_embeddings"))
     weights = [Weight((vocabulary, hidden), use=tied)]
     for index, feed_forward in enumerate(blocks):
         weights += block(index, attention, feed_forward, vectors(hidden, hidden))
@@ -40,7 +32,7 @@ def _decoder(config: Config) -> Shape:
     inner = round(sum(weight.size * weight.use for part in blocks for weight in part) / (3 * hidden * layers))
     query = attention[-1].shape[0] if config.get("kv_lora_rank") else heads * head
     # PaddleNLP gives each layer its own fp32 tables of sines and cosines, for every position.
-    tables = layers * 2 * 4 * head * _number(config, "max_position_embeddings", default=2048)
+    tables = layers * 2 * 4 * head * number(config, "max_position_embeddings", default=2048)
     return Shape(
         family,
         weights,
@@ -74,9 +66,9 @@ def _attention(config: Config, hidden: int, heads: int, head: int, key: int) -> 
 
 
 def _latent_attention(config: Config, hidden: int, heads: int) -> list[Weight]:
-    plain, rotary, value = (_number(config, name) for name in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
-    query, key_rank = heads * (plain + rotary), _number(config, "kv_lora_rank")
-    if rank := config.get("q_lora_rank"):
+    plain, rotary, value = (number(config, name) for name in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
+    query, key_rank = heads * (plain + rotary), number(config, "kv_lora_rank")
+    if rank := _if_any(config, "q_lora_rank"):
         found = [*linear(hidden, rank), *vectors(rank), *linear(rank, query)]
     else:
         found = linear(hidden, query)
@@ -85,64 +77,64 @@ def _latent_attention(config: Config, hidden: int, heads: int) -> list[Weight]:
 
 
 def _feed_forward(config: Config, hidden: int, inner: int | None = None, use: float = 1) -> list[Weight]:
-    inner = inner or _number(config, "intermediate_size")
+    inner = inner or number(config, "intermediate_size")
     bias = bool(config.get("mlp_bias") or config.get("use_bias"))
     parts = 1 if config["model_type"] in _FUSED else 2
     return linear(hidden, 2 * inner // parts, bias=bias, use=use) * parts + linear(inner, hidden, bias=bias, use=use)
 
 
 def _has_experts(config: Config, index: int) -> bool:
-    first = config.get("first_k_dense_replace") or config.get("moe_layer_start_index") or 0
-    every = config.get("decoder_sparse_step") or config.get("moe_layer_interval") or 1
-    is_dense = index < first or (index + 1) % every or index in (config.get("mlp_only_layers") or ())
-    return config["model_type"] in _MIXTURES and not is_dense
+    if config["model_type"] not in _MIXTURES:
+        return False
+    first, dense = _if_any(config, "first_k_dense_replace", "moe_layer_start_index"), config.get("mlp_only_layers")
+    every = _if_any(config, "decoder_sparse_step", "moe_layer_interval") or 1
+    return not (index < first or (index + 1) % every or (isinstance(dense, list) and index in dense[: limits.LAYERS]))
 
 
-def _experts(config: Config, hidden: int) -> list[Weight]:
-    count, inner = _number(config, *_EXPERTS), _number(config, "moe_intermediate_size", "intermediate_size")
-    use = _number(config, "num_experts_per_tok", "moe_k") / count
-    if config["model_type"] == "gpt_oss":  # one tensor holds a matrix of every expert, and is streamed whole
-        stacked = Weight((count, hidden, 2 * inner), use), Weight((count, inner, hidden), use)
+def _experts(config: Config, hidden: int, layers: int) -> list[Weight]:
+    count, inner = number(config, *_EXPERTS), number(config, "moe_intermediate_size", "intermediate_size")
+    use = number(config, "num_experts_per_tok", "moe_k") / count
+    limits.check(3 * count * layers, limits.TENSORS, "matrices of experts")
+    if config["model_type"] == "gpt_oss":  # one tensor holds a matrix of every expert
+        shapes = (count, hidden, 2 * inner), (count, inner, hidden)
+        stacked = [Weight(shape, use, may_round=True, is_of_experts=True) for shape in shapes]
         biases = Weight((count, 2 * inner)), Weight((count, hidden))
         return [Weight((hidden, count), use=1), *vectors(count), *stacked, *biases]
-    found, expert = [Weight((hidden, count), use=1)], _feed_forward(config, hidden, inner, use)
+    found = [Weight((hidden, count), use=1)]
+    expert = [weight._replace(is_of_experts=True) for weight in _feed_forward(config, hidden, inner, use)]
     found += [weight for index in range(count) for weight in block(index, expert)]
     found += vectors(count) * (config.get("topk_method") == "noaux_tc" or config["model_type"] == "ernie4_5_moe")
-    if shared := config.get("shared_expert_intermediate_size"):
+    if shared := _if_any(config, "shared_expert_intermediate_size"):
         return [*found, *_feed_forward(config, hidden, shared), Weight((hidden, 1), use=1)]
-    shared = config.get("n_shared_experts") or config.get("moe_num_shared_experts")
+    shared = _if_any(config, "n_shared_experts", "moe_num_shared_experts")
     return found + (_feed_forward(config, hidden, shared * inner) if shared else [])
 
 
 def _encoder(config: Config) -> Shape:
     """With the head for sequence classification."""
-    hidden, inner = _number(config, "hidden_size", "dim"), _number(config, "intermediate_size", "hidden_dim")
-    tables = [_number(config, "vocab_size"), _number(config, "max_position_embeddings")]
+    hidden, inner = number(config, "hidden_size", "dim"), number(config, "intermediate_size", "hidden_dim")
+    tables = [number(config, "vocab_size"), number(config, "max_position_embeddings")]
     if config.get("type_vocab_size"):
-        tables.append(_number(config, "type_vocab_size"))
+        tables.append(number(config, "type_vocab_size"))
     if config.get("use_task_id"):
-        tables.append(_number(config, "task_type_vocab_size"))
-    norm, layers = vectors(hidden, hidden), _number(config, "num_hidden_layers", "n_layers")
+        tables.append(number(config, "task_type_vocab_size"))
+    norm, layers = vectors(hidden, hidden), number(config, "num_hidden_layers", "n_layers", most=limits.LAYERS)
     layer = [*linear(hidden, hidden, bias=True) * 4, *norm]
     layer += [*linear(hidden, inner, bias=True), *linear(inner, hidden, bias=True), *norm]
     names = config.get("id2label")
-    labels = _number(config, "num_labels", default=len(names) if names and isinstance(names, dict) else 2)
+    labels = number(config, "num_labels", default=len(names) if names and isinstance(names, dict) else 2)
     weights = [Weight((rows, hidden)) for rows in tables] + norm
     weights += [weight for index in range(layers) for weight in block(index, *([one] for one in layer))]
     weights += [Weight((hidden, hidden)), *vectors(hidden), Weight((hidden, labels)), *vectors(labels)]
-    heads = _number(config, "num_attention_heads", "n_heads", default=max(1, hidden // 64))
+    heads = number(config, "num_attention_heads", "n_heads", default=max(1, hidden // 64))
     architecture = Architecture(
         layers=layers, hidden=hidden, heads=heads, query=hidden, key=hidden, inner=inner, logits=0, is_decoder=False
     )
     return Shape(config["model_type"], weights, architecture)
 
 
-def _number(config: Config, *names: str, default: int | None = None) -> int:
-    value = next((config[name] for name in names if config.get(name) is not None), default)
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-        found = "missing" if value is None else repr(value)
-        raise CommandError(f"{names[0]} is {found} in the model's config.json. It has to be a positive whole number.")
-    return value
+def _if_any(config: Config, *names: str) -> int:
+    return max(number(config, name, default=0, least=0) for name in names)
 
 
 _MIXTURES = (

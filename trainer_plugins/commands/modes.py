@@ -22,7 +22,7 @@ class Mode:
         parts = {
             f"level {self.level}": self.level is not None,
             "flatten": self.flatten,
-            moved if self.ratio == 1 else f"{moved} {self.ratio:g}": self.ratio,
+            moved if self.ratio == 1 else f"{moved} {self.ratio:g}": self.ratio or self.parameters,
             "gradients": self.gradients,
             "directory": self.disk,
             "activations": self.activations,
@@ -30,7 +30,7 @@ class Mode:
         }
         return " + ".join(part for part, used in parts.items() if used) or "stock"
 
-    def offload(self, directory: str, state_bits: int) -> Offload:
+    def offload(self, directory: str, state_bits: int, frozen_bits: int | None) -> Offload:
         return Offload(
             ratio=self.ratio,
             gradients=self.gradients or self.parameters,
@@ -38,13 +38,14 @@ class Mode:
             parameters=self.parameters,
             activations=self.activations,
             state_bits=state_bits,
+            frozen_bits=frozen_bits,
         )
 
     def placement(
         self, offload: Offload, *, ranks: int, bucket_mb: float, accumulates: bool, room: int | None
     ) -> Placement:
         return Placement(
-            offload=offload if self.ratio else None,
+            offload=offload if self.ratio or self.parameters else None,
             flatten=self.flatten,
             sharding=None if self.level is None else Sharding(level=self.level, rank=0, ranks=ranks),
             default_bucket_mb=bucket_mb,

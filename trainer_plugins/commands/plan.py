@@ -8,19 +8,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from trainer_plugins.commands import CommandError, counting, modes, plan_text
+from trainer_plugins.commands import CommandError, base_bytes, counting, limits, modes, plan_text
 from trainer_plugins.commands.estimates import ASSUMED_LENGTH, Job
 from trainer_plugins.commands.longest import longest_sequence
 from trainer_plugins.commands.modes import Mode
+from trainer_plugins.commands.shapes import Shape
 from trainer_plugins.foundation.sizes import parse_size
-from trainer_plugins.planning import rounds
+from trainer_plugins.planning import rounding, rounds
 from trainer_plugins.planning.compact import BITS, EXACT
 from trainer_plugins.planning.durations import Speeds
 from trainer_plugins.planning.fitting import smallest_ratio
 from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB
 
 _RESERVED_SHARE = 0.1
-_MOST_PARAMETERS = 10**14
 _SPEEDS = {  # by field: the option, its unit, and what it is the speed of
     "flops": ("--tflops", 1e12, "the card's matrix products, in TFLOP/s"),
     "link": ("--link-speed", 1e9, "copies between host and card, in GB/s each way"),
@@ -57,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lora-rank", type=_count, metavar="N", help="train adapters on every linear layer of a frozen model")
     add("--reference-model", action="store_true", help="there is a frozen second copy, as in DPO")
     add("--state-bits", type=int, choices=BITS, default=EXACT, help="--offload_state_bits (default: 32)")
+    add("--frozen-bits", type=_frozen_bits, metavar="{8,4}", help="--offload_frozen_bits, with --lora-rank")
     add("--parameters", type=_parameters, metavar="N", help="their number, such as 7.6B, for a type that is not known")
     add("--ranks", type=_count, default=1, metavar="N", help="the number of devices in all (default: 1)")
     add("--machines", type=_count, default=1, metavar="N", help="over which the ranks are spread (default: 1)")
@@ -82,24 +83,27 @@ def run(options: argparse.Namespace) -> int:
     beside_activations = int(_RESERVED_SHARE * options.device_memory) if options.reserve is None else options.reserve
     options.reserve = beside_activations if options.sequence_length else options.reserve or 0
     job = _job(options)
-    shape, counts_activations = job.shape, bool(job.sequence_length and job.shape.architecture)
-    kinds = modes.simplest_first(options.ranks)
-    variants = [mode for kind in kinds for mode in kind.variants()]
-    tried = variants if counts_activations else kinds
-    in_part = [part for mode in tried for part in _partly_streamed(job, mode, options)]
-    rows = sorted((_row(job, mode, options) for mode in tried + in_part), key=lambda row: row["step_seconds"])
+    shape, counts_activations = job.shape, job.counts_activations
+    rows, in_part = _rows(job, options)
+    fastest = _fastest(rows)
+    variants = [mode for kind in _kinds(job) for mode in kind.variants()]
     longest = _longest(replace(job, reserve=beside_activations), variants + in_part * counts_activations, options)
     settings = "model dtype ranks machines device_memory host_memory reserve sequence_length batch_size lora_rank"
     no_length = f"activations and logits (give --sequence-length); the times are for {ASSUMED_LENGTH} tokens a row"
     report = {
         **{name: getattr(options, name) for name in settings.split()},
+        "frozen_bits": job.frozen_bits,
         "accumulation": job.accumulation,
         "model_type": shape.family,
         "parameters": shape.parameters,
+        "weight_bytes": job.base.whole,
+        "quantised": bool(shape.quantised),
+        "loads_into_ram": not shape.files.stay,
         "buffer_bytes": shape.buffer_bytes,
         "activations": _activations(job) if counts_activations else None,
         "modes": rows,
-        "fastest": next((row for row in rows if row["fits"]), None),
+        "fastest": fastest,
+        "with_frozen_bits": None if fastest else _with_frozen_bits(job, options),
         "longest_sequence": longest,
         "left_out": [no_length] * (not job.sequence_length) + [_MASKS] * job.flash + shape.uncounted + _LEFT_OUT,
     }
@@ -109,9 +113,11 @@ def run(options: argparse.Namespace) -> int:
 
 def _job(options: argparse.Namespace) -> Job:
     shape, dtype = counting.shape_of(options.model, options.parameters), _DTYPES[options.dtype]
+    _refuse_what_cannot_train(shape, options)
     return Job(
         shape=shape,
         specs=shape.specs(dtype, options.lora_rank),
+        base=base_bytes.base_of(shape, dtype),
         dtype=dtype,
         ranks=options.ranks,
         accumulation=options.accumulation,
@@ -121,6 +127,7 @@ def _job(options: argparse.Namespace) -> Job:
         host_room=options.host_memory and options.host_memory // (options.ranks // options.machines),
         directory=options.offload_dir or "offload",
         state_bits=options.state_bits,
+        frozen_bits=options.frozen_bits,
         lora_rank=options.lora_rank,
         has_reference=options.reference_model,
         batch_size=options.batch_size,
@@ -128,6 +135,42 @@ def _job(options: argparse.Namespace) -> Job:
         flash=options.flash_attention,
         speeds=Speeds(**{name: getattr(options, name) * unit for name, (_, unit, _) in _SPEEDS.items()}),
     )
+
+
+def _refuse_what_cannot_train(shape: Shape, options: argparse.Namespace) -> None:
+    if options.frozen_bits and not options.lora_rank:
+        raise CommandError("--frozen-bits rounds frozen weights, and here all train. Add --lora-rank, or remove it.")
+    if shape.quantised and not options.lora_rank:
+        raise CommandError("The model is quantised, and its codes cannot be trained. Add --lora-rank.")
+    if options.lora_rank and not any(weight.takes_adapter for weight in shape.weights):
+        raise CommandError("The model has no linear layer for an adapter. Remove --lora-rank.")
+    if options.frozen_bits and not shape.may_round:
+        cause = "is quantised already" if shape.quantised else "has no matrices in repeated blocks"
+        raise CommandError(f"--frozen-bits has nothing to round: the model {cause}. Remove it.")
+
+
+def _kinds(job: Job) -> list[Mode]:
+    """--offload_frozen_bits implies --offload_parameters."""
+    return [mode for mode in modes.simplest_first(job.ranks) if mode.parameters or not job.frozen_bits]
+
+
+def _rows(job: Job, options: argparse.Namespace) -> tuple[list[dict[str, Any]], list[Mode]]:
+    """Of every mode, the fastest first; and those of the modes that stream in part."""
+    tried = [mode for kind in _kinds(job) for mode in (kind.variants() if job.counts_activations else [kind])]
+    in_part = [part for mode in tried for part in _partly_streamed(job, mode, options)]
+    return sorted((_row(job, mode, options) for mode in tried + in_part), key=lambda row: row["step_seconds"]), in_part
+
+
+def _fastest(rows: list[dict[str, Any]]) -> dict[str, Any] | None:
+    return next((row for row in rows if row["fits"]), None)
+
+
+def _with_frozen_bits(job: Job, options: argparse.Namespace) -> dict[str, Any] | None:
+    """For a job that fits in no mode: the fastest that does with the least rounding."""
+    if not (job.lora_rank and job.shape.may_round):
+        return None
+    fewer = [bits for bits in rounding.BITS if not job.frozen_bits or bits < job.frozen_bits]
+    return next(filter(None, (_fastest(_rows(replace(job, frozen_bits=bits), options)[0]) for bits in fewer)), None)
 
 
 def _partly_streamed(job: Job, mode: Mode, options: argparse.Namespace) -> list[Mode]:
@@ -138,12 +181,15 @@ def _partly_streamed(job: Job, mode: Mode, options: argparse.Namespace) -> list[
     unstreamed = replace(mode, ratio=0, parameters=False, gradients=False)  # its buffers are on the device too
 
     def fits(count: int, ratio: float) -> bool:
-        estimate = job.estimate(replace(mode, ratio=ratio) if ratio else unstreamed)
-        fetches = ratio > 0 or mode.level == 3
+        estimate = job.estimate(replace(mode, ratio=ratio) if ratio or job.frozen_bits else unstreamed)
+        fetches = ratio > 0 or bool(job.frozen_bits) or mode.level == 3
         return estimate.device <= room and (estimate.rounds <= count or not fetches)
 
     ratios = dict.fromkeys(smallest_ratio(partial(fits, count)) for count in rounds.worth_trying(job.accumulation))
-    return [replace(mode, ratio=ratio) for ratio in ratios if ratio and ratio < 1]
+    # With all codes on the device, groups are still expanded in turn, so a ratio of 0 is a mode of its own.
+    return [
+        replace(mode, ratio=ratio) for ratio in ratios if ratio is not None and ratio < 1 and (ratio or job.frozen_bits)
+    ]
 
 
 def _longest(job: Job, tried: list[Mode], options: argparse.Namespace) -> dict[str, Any] | None:
@@ -206,7 +252,7 @@ def _size(text: str) -> int:
 def _parameters(text: str) -> int:
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([MBT]?)", text.strip().upper())
     count = int(float(match[1]) * {"": 1, "M": 1e6, "B": 1e9, "T": 1e12}[match[2]]) if match else 0
-    if not 1000 <= count <= _MOST_PARAMETERS:
+    if not 1000 <= count <= limits.PARAMETERS:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of parameters up to 100T, such as 135M or 7.6B.")
     return count
 
@@ -214,6 +260,14 @@ def _parameters(text: str) -> int:
 def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more.")
+    return int(text)
+
+
+def _frozen_bits(text: str) -> int:
+    if text not in map(str, rounding.BITS):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a width of codes. Use 8 or 4, or leave it out to round none."
+        )
     return int(text)
 
 

@@ -8,6 +8,7 @@ from trainer_plugins.foundation.log import size_text
 Report = dict[str, Any]
 Row = dict[str, Any]
 _COLUMNS = "{:<60}{:>12}{:>12}{:>12}{:>9}  {}".format
+_CHANGES = "which changes the mathematics"
 
 
 def text(report: Report) -> str:
@@ -32,8 +33,17 @@ def text(report: Report) -> str:
             f"{found['attention']}."
         )
     if report["buffer_bytes"]:
-        lines.append(f"Rotary tables take {size_text(report['buffer_bytes'])}, on the host if the weights are there.")
+        tables = size_text(report["buffer_bytes"])
+        lines.append(f"Rotary tables take {tables}. If the weights stream, all layers share one copy on the host.")
+    if report["quantised"]:
+        lines.append(f"The model is quantised. It takes {size_text(report['weight_bytes'])}, and loads into RAM.")
+    elif report["loads_into_ram"]:
+        lines.append("The weights load into RAM. Those of .safetensors files would stay in their files.")
+    if report["frozen_bits"]:
+        lines.append(f"Every mode rounds the frozen matrices to {report['frozen_bits']} bits, {_CHANGES}.")
     lines.append(_advice(report))
+    if rounded := report["with_frozen_bits"]:
+        lines.append(f"It fits with a rounded base, {_CHANGES}:\n  {shlex.join(rounded['flags'])}")
     if longest := report["longest_sequence"]:
         attention = "flash attention" if longest["flash_attention"] else "plain attention (see --flash-attention)"
         lines.append(f"The longest sequence that fits is {longest['tokens']:,} tokens, with {attention}:")

@@ -9,6 +9,7 @@ PIPELINE_BUCKETS = 24  # nothing hides the first download and the last upload, s
 UPDATE_WINDOWS = 3  # one bucket comes down while one is updated and one goes up
 DISK_WINDOWS = 4  # the device update keeps three buckets open while a fourth is written
 UPLOADS_FROM_FILES = 3  # buffers that have been read, and whose upload may be under way
+CACHED_SHARE = 0.8  # of the spare RAM, in which the system keeps weights that the passes read from files
 _LANDING_BLOCKS, _LANDING_BUCKETS, _LANDING_SHARE = 3, 32, 16
 
 

@@ -34,6 +34,7 @@ class Work:
     activation_bytes: float = 0  # that a micro-batch sends to the host and fetches again
     reference_flops: float = 0  # of a frozen second model
     reference_bytes: int = 0  # of its weights, if they stream
+    cached_bytes: float = 0  # of the frozen weights in files, so many stay in the system's cache
 
 
 class _Round(NamedTuple):
@@ -71,12 +72,14 @@ def _round(plan: Plan, work: Work, speeds: Speeds, size: int, *, is_first: bool,
     products = size * work.forward_flops / speeds.flops
     trained = sum(_elements(lane) for lane in lanes) / max(1, sum(spec.size for spec in plan.specs))
     fetched = sum(lane.weight_bytes / _shares(lane, 3) for lane in everything if lane.traits.streamed) / speeds.link
-    read = sum(lane.weight_bytes for lane in plan.frozen if lane.traits.weights_tier is Tier.DISK) / speeds.disk
+    filed = sum(lane.weight_bytes for lane in plan.frozen if lane.traits.weights_tier is Tier.DISK)
+    read = max((filed - work.cached_bytes) / speeds.disk, 2 * filed / speeds.host)  # a read is also a copy in RAM
     expanded = sum(_elements(lane) * OPERATOR_BYTES[bits] for lane in plan.frozen if (bits := lane.traits.frozen_bits))
     gathered = _sent(plan, sum(_weight_bytes(lane) for lane in everything if lane.traits.level == 3), speeds)
     activations = size * work.activation_bytes / speeds.link
     forward = max(products + expanded / speeds.device, fetched, read, gathered, activations)
-    reference = max(size * work.reference_flops / speeds.flops, work.reference_bytes / speeds.link)
+    slowest = min(speeds.link, speeds.disk) if plan.placement.directory else speeds.link
+    reference = max(size * work.reference_flops / speeds.flops, work.reference_bytes / slowest)
 
     leaving = {lane: _elements(lane) / _shares(lane, 2) for lane in lanes if lane.traits.host_sum}
     down = sum(count * _leaving_size(lane, size) for lane, count in leaving.items())

@@ -4,7 +4,8 @@ from collections import deque
 from typing import NamedTuple
 
 from trainer_plugins.foundation import dtypes
-from trainer_plugins.planning.depths import DISK_WINDOWS, UPDATE_WINDOWS, ahead, landing_elements
+from trainer_plugins.planning import rounding
+from trainer_plugins.planning.depths import DISK_WINDOWS, UPDATE_WINDOWS, UPLOADS_FROM_FILES, ahead, landing_elements
 from trainer_plugins.planning.groups import group_sizes
 from trainer_plugins.planning.planner import LanePlan, Plan, Tier
 from trainer_plugins.planning.specs import SPARSE
@@ -47,17 +48,36 @@ def peak(plan: Plan) -> Footprint:
     if plan.placement.level == 3 and not plan.placement.offloads_parameters:
         whole = [spec.weight_bytes for spec in plan.specs]  # as they are when training ends, if there is room
         device = max(device, device_state(plan) + sum(whole) + max(whole))
-    return Footprint(device, host + sum(_host_windows(lane, plan) for lane in plan.lanes), disk)
+    return Footprint(device, host + sum(_host_windows(lane, plan) for lane in plan.lanes) + _read_ahead(plan), disk)
 
 
 def passing(plan: Plan) -> int:
     """The weights and gradients that are on the device for a moment."""
-    return max([_in_backward(plan) + _fetched(plan), *(_in_step(lane) for lane in plan.lanes)])
+    return max([in_backward(plan) + _fetched(plan), *(_in_step(lane) for lane in plan.lanes)])
 
 
 def group_bytes(plan: Plan) -> list[int]:
     """Of each group of weights that is streamed or gathered."""
     return _group_bytes(plan, [*plan.lanes, *plan.frozen])
+
+
+def prefetched(plan: Plan) -> int:
+    """The groups that are on their way while a layer runs. Rounded ones wait as codes, which may be there anyway."""
+    rounded = [lane for lane in plan.frozen if lane.traits.frozen_bits]
+    if not rounded or any(lane.traits.visits for lane in plan.lanes):
+        return ahead(group_bytes(plan))
+    return int(ahead(group_bytes(plan)) * max(_stored_share(lane) * lane.traits.streamed for lane in rounded))
+
+
+def expanding(plan: Plan) -> int:
+    """The largest group of rounded weights, with all that it takes to make them from their codes."""
+
+    def of_lane(lane: LanePlan, bits: int) -> int:
+        size = max(_group_bytes(plan, [lane]))
+        codes = int(size * _stored_share(lane)) * lane.traits.streamed
+        return size + codes + rounding.temporary_bytes(size // dtypes.itemsize(lane.traits.dtype), bits)
+
+    return max((of_lane(lane, bits) for lane in plan.frozen if (bits := lane.traits.frozen_bits)), default=0)
 
 
 def streamed_bytes(plan: Plan) -> int:
@@ -104,7 +124,7 @@ def _gradients(lane: LanePlan) -> int:
     return lane.layout.size // shards * size
 
 
-def _in_backward(plan: Plan) -> int:
+def in_backward(plan: Plan) -> int:
     """Gradients that the backward pass has just made or that are on their way out, and gathered weights."""
     if not plan.lanes:
         return 0
@@ -129,7 +149,25 @@ def _in_backward(plan: Plan) -> int:
 def _fetched(plan: Plan) -> int:
     """The weights of the layer that runs, and those that come next. Level 3 counts its own."""
     groups = group_bytes(plan)
-    return min(max(groups) + ahead(groups), sum(groups)) if groups and plan.placement.level < 3 else 0
+    if not groups or plan.placement.level == 3:
+        return 0
+    if not (rounded := expanding(plan)):
+        return min(max(groups) + ahead(groups), sum(groups))
+    exact = _group_bytes(plan, [lane for lane in (*plan.lanes, *plan.frozen) if not lane.traits.frozen_bits])
+    largest = max(exact, default=0)  # as a rule the output layer, which is on its way while the last layers run
+    return max(max(largest, rounded) + prefetched(plan), rounded + largest)
+
+
+def _stored_share(lane: LanePlan) -> float:
+    return lane.weight_bytes / sum(spec.weight_bytes for spec in lane.specs)
+
+
+def _read_ahead(plan: Plan) -> int:
+    """Frozen groups on their way from files: the one that is needed, those after it, and those that are going up."""
+    lanes = [lane for lane in plan.frozen if lane.traits.weights_tier is Tier.DISK and lane.traits.level < 3]
+    shares = {lane: _stored_share(lane) for lane in lanes}
+    groups = [int(size * shares[lane]) for lane in lanes for size in _group_bytes(plan, [lane])]
+    return min(sum(groups), max(groups) + ahead(groups) + UPLOADS_FROM_FILES * ahead(groups) // 2) if groups else 0
 
 
 def _leaving_blocks(plan: Plan) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from trainer_plugins.foundation import dtypes
@@ -54,7 +55,7 @@ class ParamSpec:
         """The number of its repeated block, or else of its layer."""
         return self.scopes[0] if self.scopes else self.layer or 0
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
