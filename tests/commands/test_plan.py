@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -194,7 +195,7 @@ def test_advice_for_a_24_gb_card(tmp_path):
 def test_the_longest_sequence_for_lora_on_a_24_gb_card(tmp_path):
     job = ("--device-memory", "24GB", "--host-memory", "64GB", "--lora-rank", "16", "--flash-attention")
     longest = plan(tmp_path, QWEN_7B, *job)["longest_sequence"]
-    print(longest)
+    assert f"{longest['tokens']:,} tokens" in (Path(__file__).parents[2] / "docs" / "commands.md").read_text()
     assert longest["tokens"] >= 128_000
     assert plan(tmp_path, QWEN_7B, *job, "--sequence-length", str(longest["tokens"]))["fastest"]
     beyond = plan(tmp_path, QWEN_7B, *job, "--sequence-length", str(longest["tokens"] + 1))["modes"]
@@ -285,6 +286,56 @@ def test_a_bad_configuration(tmp_path, capsys, text, cause):
         (tmp_path / "config.json").write_text(text)
     assert main(["plan", str(tmp_path), "--device-memory", "1GB"]) == 2
     assert cause in capsys.readouterr().err
+
+
+NESTED, OTHER = "[" * 100_000 + "]" * 100_000, {"model_type": "other"}
+MIXTURE = QWEN3_MOE | {"num_hidden_layers": 2, "num_experts": 8}
+
+
+def entry(shape, dtype="F16"):
+    return json.dumps({"layers.0.experts.up": {"shape": shape, "dtype": dtype}})
+
+
+ABSURD = {  # a configuration, a header, and the cause
+    "nested": (NESTED, None, "is not JSON"),
+    "layers": (QWEN_7B | {"num_hidden_layers": 10**9}, None, "from 1 to 1,024"),
+    "size": (QWEN_7B | {"hidden_size": 10**40}, None, "hidden_size is 1000"),
+    "parameters": (QWEN_7B | {"hidden_size": 2**26}, None, "parameters, and plan takes up to"),
+    "experts": (MIXTURE | {"num_experts": 10**8}, None, "experts, and plan takes up to"),
+    "text for a number": (MIXTURE | {"decoder_sparse_step": "1"}, None, "decoder_sparse_step is '1'"),
+    "nested header": (OTHER, NESTED, "no readable header"),
+    "text for a shape": (OTHER, entry(["64", "64"]), "no readable header"),
+    "negative shape": (OTHER, entry([-64, 64]), "no readable header"),
+    "list for a type": (OTHER, entry([64, 64], []), "no readable header"),
+    "empty": (OTHER, entry([0, 64]), "Cannot count"),
+    "stack": (OTHER, entry([10**9, 2, 2]), "tensors, and plan takes up to"),
+}
+
+
+def write_files(folder, config, header):
+    (folder / "config.json").write_text(config if isinstance(config, str) else json.dumps(config))
+    if header:
+        (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header.encode())
+
+
+@pytest.mark.parametrize(("config", "header", "cause"), ABSURD.values(), ids=ABSURD)
+def test_an_absurd_or_damaged_model(tmp_path, capsys, config, header, cause):
+    write_files(tmp_path, config, header)
+    assert main(["plan", str(tmp_path), "--device-memory", "1GB"]) == 2
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("in_header", "cause"), [(False, "larger than 32 MiB"), (True, "no readable header")])
+def test_too_much_json(tmp_path, capsys, in_header, cause):
+    padding = " " * 2**25
+    write_files(tmp_path, json.dumps(OTHER) + padding * (not in_header), entry([64, 64]) + padding * in_header)
+    assert main(["plan", str(tmp_path), "--device-memory", "1GB"]) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_a_known_type_needs_no_sound_files(tmp_path):
+    (tmp_path / "model.safetensors").write_text("version 1 of a pointer to a large file")
+    assert plan(tmp_path, PLAIN)["fastest"]
 
 
 @pytest.mark.parametrize("argv", [("--device-memory", "24"), ("--ranks", "0"), ("--bucket-mb", "nan")])

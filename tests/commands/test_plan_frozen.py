@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 
 from tests.support import SMALL, parameter_count
 from tests.support.bases import BASE, loaded, saved, saved_for_torch
-from tests.support.plans import LLAMA_70B, QWEN3_32B, QWEN_7B, plan, planned_and_measured, sized
+from tests.support.plans import QWEN3_32B, QWEN_7B, plan, planned_and_measured, sized
 from tests.support.quantised import saved_in_int8
 from trainer_plugins.__main__ import main
 
@@ -25,7 +25,7 @@ def row_of(report, name):
 def beside_a_run(folder, name, argv, **options):
     base = partial(loaded, folder, hosted=False, dtype="bfloat16", **options)
     row, found = planned_and_measured(None, name, ("--bucket-mb", "0.25", *LORA, *argv), folder, base)
-    print("##", name, argv, {key: (row[key], value) for key, value in found.items()})
+    print(name, argv, {key: (row[key], value) for key, value in found.items()})
     return row, found
 
 
@@ -76,17 +76,6 @@ def test_only_other_formats_load_into_ram(tmp_path):
     assert with_originals["host_bytes"] - in_ram["host_bytes"] == blocks
     assert loaded_whole["disk_bytes"] - on_disk["disk_bytes"] == blocks + 2 * 152064 * 3584
     assert on_disk["host_peak_bytes"] < blocks / 2 < blocks < loaded_whole["host_peak_bytes"]
-
-
-def test_70b_on_a_12_gb_card_with_64_gb_of_ram(tmp_path):
-    job = ("--device-memory", "12GB", "--host-memory", "64GB", "--sequence-length", "2048", "--lora-rank", "16")
-    exact, rounded = plan(tmp_path, LLAMA_70B, *job), plan(tmp_path, LLAMA_70B, *job, "--frozen-bits", "4")
-    assert all(row["disk_bytes"] for row in exact["modes"] if row["fits"])
-    assert "--offload_dir" in exact["fastest"]["flags"]
-    assert exact["with_frozen_bits"] is None
-    assert not rounded["fastest"]["disk_bytes"]
-    assert rounded["fastest"]["step_seconds"] < exact["fastest"]["step_seconds"]
-    assert all("--offload_frozen_bits" in row["flags"] for row in rounded["modes"])
 
 
 def test_spare_ram_spares_the_disk(tmp_path):

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,10 +15,12 @@ import paddle
 import pytest
 from paddlenlp.transformers import DistilBertConfig, DistilBertModel, LlamaConfig, LlamaForCausalLM
 from paddlenlp.utils.log import logger
+from safetensors.numpy import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from toolkit.sequences import IGNORED, Encoder, pad
 from toolkit.tasks import exchange
 
+from tests.support.bases import saved_for_torch
 from trainer_plugins.training.run import run_of
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -152,6 +155,21 @@ def test_lora_changes_the_projections_alone(root, outputs):
     base, merged = weights(root / "llama"), weights(root / "lora" / "model")
     assert merged.keys() == base.keys()
     assert {key for key in base if (base[key] != merged[key]).any()} == {key for key in base if "_proj" in key}
+
+
+@pytest.mark.parametrize("flags", [["--offload_frozen_bits=4"], ["--offload_parameters", "--offload_dir=scratch"]])
+def test_lora_on_a_base_that_stays_in_its_hugging_face_files(npu, root, tmp_path, monkeypatch, flags):
+    monkeypatch.chdir(tmp_path)
+    folder = saved_for_torch(tmp_path / "base", vocab_size=257, num_hidden_layers=1)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(root / "llama" / name, folder)
+    files = {file: file.read_bytes() for file in folder.iterdir()}
+    job = f"--model_name_or_path={folder}", "--device=npu", "--max_steps=6", "--held_out_sequences=1"
+    before, after = losses(run_job(root, "lora", tmp_path / "out", *job, *flags))
+    assert after < before
+    assert {file: file.read_bytes() for file in folder.iterdir()} == files
+    original = load_file(folder / "model.safetensors")["model.embed_tokens.weight"]
+    np.testing.assert_array_equal(weights(tmp_path / "out" / "model")["llama.embed_tokens.weight"], original)
 
 
 def test_the_saved_models_load_without_the_package(without_the_package):

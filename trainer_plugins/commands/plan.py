@@ -36,7 +36,7 @@ _LEFT_OUT = [
     "the host memory of Python and the data, and the disk space of checkpoints",
     "a model that is loaded in fp32 before the trainer casts it, and the fp32 gradients of --amp_master_grad",
     "any optimizer but AdamW",
-    "in the step's time, all kernels but the products with weights",
+    "in the step's time, all kernels but the products with weights and the expansion of rounded ones",
 ]
 
 
