@@ -95,7 +95,7 @@ class Streamed:
         import trainer_plugins
         from trainer_plugins.groups import housing
 
-        housing._CACHED_SHARE = 0
+        housing.CACHED_SHARE = 0
         self.folder, self.model, self.ids = Path(folder), _adapted(folder), paddle.to_tensor([[1]])
         trained = [param for param in self.model.parameters() if not param.stop_gradient]
         trainer_plugins.offload(self.model, paddle.optimizer.SGD(parameters=trained), parameters=True, directory=folder)

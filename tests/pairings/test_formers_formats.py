@@ -165,10 +165,11 @@ def test_checkpoints_pass_both_ways_in_little_memory(pretrained, settings, lora)
 
 
 @pytest.mark.parametrize("flags", [{}, {"offload_dir": "scratch"}], ids=["in RAM", "on disk"])
-def test_master_weights_are_saved_and_resumed(pretrained, flags):
+def test_master_weights_are_saved_and_resumed(flags):
     """The stock trainer cannot resume bf16 on one rank, so the oracles are its files and the run that went on."""
-    run = partial(train, pretrained, max_grad_norm=0, **BF16)
-    flags = flags | {"offload_activations": False}  # in pieces, the output layer's gradient is not rounded to bf16
+    untied = save_model("base", tie_word_embeddings=False)  # stock adds a tied table's gradients in bf16, we in fp32
+    paddle.set_device("npu")
+    run = partial(train, untied, max_grad_norm=0, **BF16)
     run("stock")
     with in_little_memory():
         whole = run("ours", STREAMED | flags)

@@ -14,7 +14,6 @@ JOB = {"adam_epsilon": 1e-3, "max_steps": 3, "learning_rate": 1e-2}
 HALF = {"bf16": True, "fp16_opt_level": "O2"}
 MLP = ("gate_proj", "up_proj", "down_proj")
 PLACES = [{}, {"offload_dir": "scratch"}]
-UPLOADS_AGAIN = pytest.mark.xfail(strict=True, reason="The fetcher cancels uploads from files, taking them for unread.")
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +42,7 @@ def test_codes_and_scales_give_stocks_result(tmp_path, flags):
 
 
 @pytest.mark.usefixtures("npu")
-@pytest.mark.parametrize("flags", [PLACES[0], pytest.param(PLACES[1], marks=UPLOADS_AGAIN)])
+@pytest.mark.parametrize("flags", PLACES)
 def test_only_the_stored_bytes_move(tmp_path, flags):
     sent = []
     calls = [Calls(on_step_end=lambda **_: sent.append(emu.counters()["h2d_bytes"]))]

@@ -15,8 +15,8 @@ from trainer_plugins.memory import filed, rounded
 from trainer_plugins.memory.files import UsersFile
 from trainer_plugins.memory.rounded import Form
 from trainer_plugins.planning import rounding
+from trainer_plugins.planning.depths import CACHED_SHARE
 
-_CACHED_SHARE = 0.8  # of the RAM that is available
 _shared: "WeakValueDictionary[tuple[str, int, bytes], Tensor]" = WeakValueDictionary()  # by type, size and a sample
 
 
@@ -91,7 +91,7 @@ def share_the_cache(groups: Iterable[Sequence[HostCopy]]) -> None:
     """
     sizes = [(copies, sum(map(bytes_read, copies))) for copies in groups]
     total = sum(size for _, size in sizes)
-    share = _CACHED_SHARE * host_limits.memory().available / host_limits.local_ranks() / total if total else 1
+    share = CACHED_SHARE * host_limits.memory().available / host_limits.local_ranks() / total if total else 1
     credit = 0.0
     for copies, size in sizes:
         credit += share * size

@@ -20,7 +20,7 @@ BLOCK = 32
 LEVEL_UNIT = 256
 LEVELS = (-221, -171, -132, -100, -72, -46, -23, 0, 22, 44, 68, 94, 123, 157, 200, 256)
 DTYPES = (*dtypes.HALF, "float32")
-OPERATOR_BYTES = {8: 7, 4: 12.5}  # that the device reads and writes to expand a half-precision element
+OPERATOR_BYTES = {8: 7, 4: 10.5}  # that the device reads and writes to expand a half-precision element
 
 # A small error in a router sends a token to another expert, and adapters are small and may be all that differs.
 _EXACT_PARTS = re.compile(r"(^|\.)(\w*expert_gate|gate|router|lora_\w+|\w*norm\w*|\w*embed\w*)(\.|$)", re.IGNORECASE)

@@ -69,7 +69,7 @@ class Fetcher:
             coming, room = list[Group](), self.ahead
             for group in self._forecast.coming():
                 # The next group is worth waiting for: started later, its copy would follow this layer's kernels.
-                if room <= 0 or (coming and not group.source.is_ready()):
+                if room <= 0 or (coming and group.state is State.EVICTED and not group.source.is_ready()):
                     break
                 for one in (group, *group.companions):
                     coming.append(one)
