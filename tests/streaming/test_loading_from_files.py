@@ -302,3 +302,37 @@ def test_a_disk_without_room_is_refused_only_for_what_has_to_be_copied(tmp_path,
     train(tmp_path, model=lambda: with_adapters(loaded(plain)), **flags)
     with pytest.raises(OSError, match=r"cannot take what is offloaded.*Choose a writable directory"):
         train(tmp_path, model=lambda: with_adapters(loaded(turned, convert_from_torch=True)), **flags)
+
+
+class Pair(paddle.nn.Layer):
+    def __init__(self, folder):
+        super().__init__()
+        self.before = paddle.nn.Linear(64, 64)
+        self.first, self.second = LlamaModel.from_pretrained(folder), WithMore.from_pretrained(folder)
+        self.after = paddle.nn.Linear(64, 64)
+
+    def forward(self, ids):
+        return self.after(self.before(self.first(ids)[0])) + self.second(ids)[0]
+
+
+def test_two_models_load_inside_a_constructor_and_inside_two_blocks(tmp_path):
+    folder, ids = str(saved(tmp_path)), paddle.to_tensor([[1, 2, 3]])
+    paddle.seed(3)
+    stock = Pair(folder)
+    paddle.seed(3)
+    with on_host(), on_host():
+        ours = Pair(folder)
+    assert len(matrices(ours) - in_files(ours)) == 3
+    np.testing.assert_array_equal(ours(ids).numpy(), stock(ids).numpy())
+    assert_close(weights(ours), weights(stock), 0)
+
+
+def test_equal_buffers_share_their_ram_until_one_is_written(tmp_path):
+    model = loaded(saved(tmp_path, SMALL))
+    first, second = (layer.self_attn.rotary_emb for layer in model.llama.layers[:2])
+    assert len({copy.home.data_ptr() for copy in placing.host_copies(model) if not copy.filed}) == 2  # cos and sin
+    expected = second.cos_cached.numpy()
+    first.cos_cached.scale_(2)
+    model(paddle.to_tensor([[1]]))
+    np.testing.assert_array_equal(first.cos_cached.numpy(), 2 * expected)
+    np.testing.assert_array_equal(second.cos_cached.numpy(), expected)

@@ -9,6 +9,8 @@ from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.streaming import pretrained
 from trainer_plugins.streaming.construction import Constructions
 
+_open: list[Constructions] = []  # of the outermost block. Under `run`, a script's own lies inside another
+
 
 @contextmanager
 def on_host() -> Iterator[None]:
@@ -26,10 +28,13 @@ def on_host() -> Iterator[None]:
         MemoryError: One tensor is too large for the device, or all of them for the host.
         OSError: A file of weights is truncated or damaged.
     """
-    constructions, patches = Constructions(), Patches()
+    constructions, patches = _open[0] if _open else Constructions(), Patches()
     with patches:
-        patches.wrap(optimizers.current_block(), "create_parameter", constructions.create_parameter)
-        loaders.read_to_host(patches)
-        pretrained.leave_in_files(constructions, patches)
+        if not _open:
+            _open.append(constructions)
+            patches.also(_open.clear)
+            patches.wrap(optimizers.current_block(), "create_parameter", constructions.create_parameter)
+            loaders.read_to_host(patches)
+            pretrained.leave_in_files(constructions, patches)
         yield
     constructions.finish()

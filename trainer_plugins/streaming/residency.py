@@ -69,6 +69,7 @@ class Residency:
             if group.is_present:
                 group.evict()
             self.add(group.source)
+        self._passes = 0
         self.include(*roots)
 
     def regroup(self, limit: int) -> None:
