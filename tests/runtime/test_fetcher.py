@@ -101,3 +101,13 @@ def test_no_room_for_a_needed_group_is_explained():
     with emu.capped(emu.release_cache() + SIZE // 2), pytest.raises(MemoryError, match=r"no room for .* 256.00 KiB"):
         model.need("a")
     model.run("a")
+
+
+def test_the_layer_after_the_experts_is_on_its_way_whichever_of_them_run():
+    model = Model(ahead=1)
+    model.fetcher.has_experts = True
+    for name in "bcde":
+        model.groups[name].is_routed = True
+    model.run("abcf")
+    model.run("adef")
+    assert model.run("acdf") == ["f", "f", "f", ""]

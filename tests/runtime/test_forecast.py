@@ -6,7 +6,7 @@ from itertools import islice
 
 import pytest
 
-from trainer_plugins.runtime.forecast import Forecast
+from trainer_plugins.runtime.forecast import Forecast, GuardedForecast
 
 
 def expectations(forecast, needs, backward=False):
@@ -56,3 +56,12 @@ def test_turning_round_ends_a_pass():
 
 def test_a_loop_over_the_layers_is_foreseen_within_its_first_pass():
     assert expectations(Forecast(), "abcabc")[-1] == "abc" * 10
+
+
+def test_a_guarded_forecast_is_silent_while_it_is_wrong():
+    chance, forecast = random.Random(0), GuardedForecast()
+    routes = ["".join(sorted(chance.sample("abcdefgh", 4))) for _ in range(12)]
+    assert not any([any(expectations(forecast, route)) for route in routes][4:])
+    for _ in range(15):
+        expectations(forecast, "abcdefgh")
+    assert expectations(forecast, "abcdefgh") == rests("abcdefgh")

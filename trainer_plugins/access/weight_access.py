@@ -19,6 +19,7 @@ from paddle.nn import Layer
 from trainer_plugins.access.borrowed_weights import BorrowedWeights
 from trainer_plugins.compat.paddle import callers, layers, tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.converters.stacks import Stacks
 from trainer_plugins.groups.group import Group
 from trainer_plugins.groups.registry import Groups
 from trainer_plugins.hooks import backward, turns
@@ -32,7 +33,8 @@ T = TypeVar("T")
 class WeightAccess(ValueKeeper):
     def __init__(self, groups: Groups, fetcher: Fetcher, calls: Calls, on_stray_layer: Callable[[], None]) -> None:
         """`on_stray_layer` is called when a layer that has no hooks runs outside the block that stands in for it."""
-        self.borrowed = BorrowedWeights()
+        self.borrowed, self.stacks = BorrowedWeights(), Stacks(groups, calls)
+        self.stacked = self.stacks.by_tensor
         self._groups, self._fetcher, self._calls, self._on_stray_layer = groups, fetcher, calls, on_stray_layer
         self._layers: Iterable[Layer] = ()
         self._holders: Counter[int] = Counter()  # how many of those layers have each parameter, by its `id`
@@ -40,6 +42,9 @@ class WeightAccess(ValueKeeper):
 
     def around(self, tensor: Tensor, effect: Effect, method: Callable[[], T]) -> T:
         return turns.taking(self._around, tensor, effect, method)
+
+    def item(self, tensor: Tensor, index: object) -> Tensor | None:
+        return turns.taking(self.stacks.item, tensor, index)
 
     def read(self, tensor: Tensor, start: int, length: int) -> Tensor:
         group = self._groups.by_tensor[id(tensor)]
@@ -125,6 +130,8 @@ class WeightAccess(ValueKeeper):
 
     def _hand_out(self, identity: int) -> None:
         group = self._groups.by_tensor[identity]
+        if identity in self.stacked and self.stacks.can_wait(identity):
+            return
         if callers.is_describing() or self._is_recomputing_with(group):
             return
         if not group.is_present and len(group.tensors) > 1 and callers.is_layer_reading(identity):
@@ -138,6 +145,8 @@ class WeightAccess(ValueKeeper):
 
     def _touch(self, tensor: Tensor) -> Group:
         group = self._groups.by_tensor[id(tensor)]
+        if id(tensor) in self.stacked:
+            self.stacks.keep_changes(tensor)
         if self._calls.running:
             if group not in self._calls.running[-1].used:
                 # Held for as long as the outer layer runs, it should not bring its whole block along.

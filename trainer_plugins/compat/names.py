@@ -131,8 +131,9 @@ _declare(_STREAMING, f"{EXPORTER}:save", "to_static_state_dict")
 
 # Saved tensors. Paddle and both trainers each have a non-reentrant `recompute`, known by the closure of its hook.
 PY_LAYER_READER = _declare(_SAVING, "paddle.autograd.py_layer:PyLayerContext.saved_tensor")
-RECOMPUTE_ARGUMENTS = "args"
-RECOMPUTE_CLOSURE = frozenset(("function", RECOMPUTE_ARGUMENTS, "holder_list"))
+PY_LAYER_WRITER = _declare(_SAVING, "paddle.autograd.py_layer:PyLayerContext.save_for_backward")
+RECOMPUTE_ARGUMENTS, RECOMPUTE_HOLDERS = "args", "holder_list"
+RECOMPUTE_CLOSURE = frozenset(("function", RECOMPUTE_ARGUMENTS, RECOMPUTE_HOLDERS))
 _UNPACK = "_recompute_without_reentrant.unpack"
 _declare(_SAVING, f"{_FLEET}.recompute.recompute:{_UNPACK}", *sorted(RECOMPUTE_CLOSURE))
 _declare(_SAVING, f"{_EITHER}.transformers.refined_recompute:{_UNPACK}", *sorted(RECOMPUTE_CLOSURE), since=(3,))

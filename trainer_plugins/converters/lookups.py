@@ -6,16 +6,13 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.autograd import PyLayer, PyLayerContext
 from paddle.nn import Layer
 
 from trainer_plugins.compat.native import py_layers
 from trainer_plugins.compat.paddle import embeddings, tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
-from trainer_plugins.groups.host_copy import HostCopy
+from trainer_plugins.converters.rows import with_gradient
 from trainer_plugins.groups.registry import Groups
-from trainer_plugins.hooks import backward, gradient_hooks, hook_errors, interception
-from trainer_plugins.runtime import waves
 
 
 def tables(found: Iterable[Layer], groups: Groups) -> dict[Layer, Tensor]:
@@ -51,46 +48,5 @@ def _forward(groups: Groups, layer: Layer, original: Callable[[Tensor], Tensor],
     rows = paddle.empty(values.shape, table.dtype)
     copy.link.upload([(rows, tensors.of_numbers(values))], copy.link.mark(), fleeting=True).precede_compute()
     if not table.stop_gradient and paddle.is_grad_enabled():
-        rows = _with_gradient(rows, copy, numbers.astype(np.int64))
+        rows = with_gradient(rows, copy, numbers.astype(np.int64))
     return embeddings.on_rows(layer, original, rows, numbers, paddle.to_tensor(ids.reshape(x.shape)))
-
-
-def _with_gradient(rows: Tensor, copy: HostCopy, numbers: np.ndarray) -> Tensor:
-    contexts = []
-
-    def begin(context: PyLayerContext) -> Tensor:
-        context.send = hook_errors.noting(partial(_gradient_of_table, copy, numbers))
-        contexts.append(context)
-        return rows
-
-    # Paddle keeps a tied table's other gradient until this one has come: in a round, one for each micro-batch.
-    is_cut_off = copy.row_sink and waves.is_in_strand()
-    output = _Rows.apply(_anchor() if is_cut_off else copy.tensor, begin)
-    py_layers.make_repeatable(output, contexts.pop())
-    return output
-
-
-def _anchor() -> Tensor:
-    """A tensor that only makes a node need a gradient."""
-    anchor = tensors.host_scalar()
-    anchor.stop_gradient = False
-    return anchor
-
-
-def _gradient_of_table(copy: HostCopy, numbers: np.ndarray, gradient: Tensor) -> Tensor | None:
-    """The user's hooks, and `paddle.grad`, get the whole gradient."""
-    if copy.row_sink and backward.current() and not gradient_hooks.has_foreign_hooks(copy.tensor):
-        interception.before_accumulation(copy.tensor)
-        copy.row_sink(numbers, gradient)
-        return None
-    return paddle.scatter_(paddle.zeros(copy.shape, gradient.dtype), paddle.to_tensor(numbers), gradient)
-
-
-class _Rows(PyLayer):
-    @staticmethod
-    def forward(context: PyLayerContext, table: Tensor, begin: Callable[[PyLayerContext], Tensor]) -> Tensor:
-        return begin(context)
-
-    @staticmethod
-    def backward(context: PyLayerContext, gradient: Tensor) -> Tensor | None:
-        return context.send(gradient)

@@ -38,7 +38,8 @@ class TakenGradients(Gradients):
         # Those that an earlier step, or none, has left on their parameters and in other hands.
         self._inherited = {index for index, param in enumerate(self.params) if expected.main and holders.is_held(param)}
         self._add: Callable[[Span, Tensor], None] = sums.add
-        self._round: RoundSums | None = None
+        self._round: RoundSums[int] | None = None
+        self._round_rows: RoundSums[tuple[HostSums, int, int]] | None = None  # by parameter and row
         self._sent_dtype = sums.column.dtype if sums.column.whole else expected.form  # of a round's sums
         self._detacher = Detacher(self.params, wrapped=wrapped)
         gradient_hooks.after_accumulation(self.params, self._on_gradient)
@@ -62,15 +63,16 @@ class TakenGradients(Gradients):
         self.collect()
 
     def begin_round(self) -> None:
-        self._round = RoundSums(self._send_sum)
+        self._round, self._round_rows = RoundSums(self._send_sum), RoundSums(self._send_row)
 
     def send_round(self) -> None:
-        if self._round and self._round.has_any():
+        if self._round and self._round_rows and (self._round.has_any() or self._round_rows.has_any()):
             with self._burst():
                 self._round.send_all()
+                self._round_rows.send_all()
 
     def end_round(self) -> None:
-        self._round = None
+        self._round = self._round_rows = None
 
     def include(self, present: np.ndarray) -> None:
         self.held |= present
@@ -163,7 +165,14 @@ class TakenGradients(Gradients):
     def add_rows(self, sums: HostSums, index: int, numbers: np.ndarray, values: Tensor) -> None:
         """Adds a gradient that is zero but for some rows. `sums` are its own, which have to be whole."""
         self.held[index] = self._pending = True
+        if self._round_rows and len(numbers) == 1:  # an expert, at which the micro-batches meet
+            return self._round_rows.add((sums, index, int(numbers[0])), values.contiguous())
         sums.add_rows(self.layout.places[index], numbers, values.contiguous())
+        self._after_adding(index)
+
+    def _send_row(self, key: tuple[HostSums, int, int], values: Tensor) -> None:
+        sums, index, number = key
+        sums.add_rows(self.layout.places[index], np.array([number]), values)
         self._after_adding(index)
 
     def _changed(self, index: int, values: Tensor | None) -> None:

@@ -122,6 +122,8 @@ class Group:
         self.companions: list[Group] = []  # tensors that have been split off, which its layers still need
         self.origin: Group | None = None  # from which it was split off
         self.is_shared = False  # whether several layers use parts of it, so that it waits for the next one's turn
+        self.is_routed = False  # whether it is of an expert, which a pass may or may not need
+        self.is_stack = False  # whether its layer takes it an expert at a time, unless it has to have it whole
         self.is_rounded = False  # whether it is present with what codes have expanded to
         self.shows_originals = False  # whether it is present with the values, although it has codes
         self._pending: Pending[Loaded] | None = None

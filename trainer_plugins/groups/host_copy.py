@@ -62,6 +62,7 @@ class HostCopy:
         self.update: Future[None] | None = None  # of the home, if one is under way
         self.upload: Transfer | None = None  # the latest, which may still be reading the home
         self.was_edited = False
+        self.edition = 0  # it rises when the values or the codes are replaced, other than by a step
         self.row_sink: RowSink | None = None  # while a step keeps its gradient on the host
         # See Note [A weight that is half of its master].
         self.around_edit: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -111,6 +112,7 @@ class HostCopy:
             return False
         self._await_upload()
         absence.set_blank(self.tensor, blank=False)
+        self.edition += 1
         if self.discards:
             self._note_form()
             self.file(filed.void(self.shape, self.dtype))
@@ -129,7 +131,7 @@ class HostCopy:
         self._await_upload()
         self.await_update()
         self.buffer, self.start, self.unawaited_home, self.is_on_disk = _NO_BUFFER, 0, _NO_BUFFER, False
-        self.filed = values
+        self.filed, self.edition = values, self.edition + 1
         self.on_move()
 
     def move(self, buffer: Tensor, start: int, *, is_on_disk: bool) -> None:
@@ -154,7 +156,7 @@ class HostCopy:
     def use_codes(self, codes: Codes | None) -> None:
         if self.codes:
             self.link.drain()  # an upload may be reading the old ones
-        self.codes = codes
+        self.codes, self.edition = codes, self.edition + (codes is not self.codes)
         self.on_move()
 
     def forget_pages(self) -> None:

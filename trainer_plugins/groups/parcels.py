@@ -73,6 +73,19 @@ class InMemory(Parcel):
         return _Arriving(buffer, link.upload([(buffer, self._values)], link.mark()))
 
 
+class InHome(Parcel):
+    """A part of a tensor's home. It is copied even on the CPU, so that only its own views share its memory."""
+
+    def __init__(self, owner: HostCopy, start: int, length: int) -> None:
+        self._owner, self._start, self._length = owner, start, length
+
+    def send(self, link: Link) -> Pending[Tensor]:
+        values = tensors.view(self._owner.home, self._start, self._length)
+        buffer = tensors.empty(self._length, values.dtype)
+        self._owner.upload = link.upload([(buffer, values)], link.mark())
+        return _Arriving(buffer, self._owner.upload)
+
+
 class InFiles(Parcel):
     def __init__(self, parts: list[Placed], length: int, dtype: str, owner: HostCopy) -> None:
         self._parts, self._length, self._dtype, self._owner = parts, length, dtype, owner

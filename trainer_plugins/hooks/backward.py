@@ -13,11 +13,13 @@ from typing import Any
 
 from paddle.base import core
 
+from trainer_plugins.compat.native import py_layers
 from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.hooks import hook_errors, turns
 
 _INPUTS, _CREATE_GRAPH = 1, 4  # their positions among the arguments of `run_partial_grad`
+_CUT_OFF = "_trainer_plugins_cut_off"
 
 
 @dataclass(eq=False)
@@ -66,6 +68,11 @@ def wants(param: Tensor) -> bool:
     return _thread.inputs is None or any(one is param for one in _thread.inputs)
 
 
+def keep_from_grad(param: Tensor, *, is_cut_off: bool) -> None:
+    """If its latest graph does not lead to it, `paddle.grad` would take it for unused."""
+    vars(param).update({_CUT_OFF: True}) if is_cut_off else vars(param).pop(_CUT_OFF, None)
+
+
 def at_end(hook: Callable[[], None]) -> None:
     """Calls `hook` once, when a pass next ends well, even if that is one of reentrant recompute."""
     _thread.at_end += (hook,)
@@ -96,6 +103,12 @@ def _backward(original: Callable[..., Any], *args: Any) -> Any:
 
 
 def _grad(original: Callable[..., Any], *args: Any) -> Any:
+    if cut_off := [one for one in args[_INPUTS] if _CUT_OFF in getattr(one, "__dict__", ())]:
+        raise MemoryError(
+            f"paddle.grad would need the whole gradient of {cut_off[0].name} on the device, which has no room for "
+            "that. Use backward(), which sends it to the host an expert at a time."
+        )
+    py_layers.before_grad()
     before = _thread.creates_graph, _thread.inputs
     try:
         _thread.creates_graph, _thread.inputs = args[_CREATE_GRAPH], args[_INPUTS]

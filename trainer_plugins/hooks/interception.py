@@ -6,7 +6,7 @@ tensor as an operator's argument: `absence` makes sure that this raises.
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -31,8 +31,14 @@ class Effect(Enum):
 
 
 class ValueKeeper(Protocol):
+    stacked: Container[int] = ()  # the tensors that `item` is called for, by `id`
+
     def around(self, tensor: Tensor, effect: Effect, method: Callable[[], T]) -> T:
         """Calls `method` while the tensor is an ordinary one."""
+
+    def item(self, tensor: Tensor, index: object) -> Tensor | None:
+        """`tensor[index]`, if it can be had without the rest."""
+        return None
 
     def read(self, tensor: Tensor, start: int, length: int) -> Tensor:
         """Elements of a tensor that is absent, in host memory."""
@@ -240,7 +246,7 @@ def _value_members(base: type, *, only_changes: bool) -> dict[str, object]:
         if name in ("T", "mT", "data"):
             members[name] = property(_kept(original.__get__, effect), _kept(original.__set__, Effect.WRITES))
         elif callable(original) and not isinstance(original, staticmethod | type):
-            members[name] = _kept(_in_order(base, name, original), effect)
+            members[name] = _kept(_in_order(base, name, original), effect, is_index=name == "__getitem__")
     return members
 
 
@@ -252,15 +258,18 @@ def _in_order(base: type, name: str, original: Callable[..., Any]) -> Callable[.
     return lambda tensor, other: forward(other, tensor) if isinstance(other, Tensor) else original(tensor, other)
 
 
-def _kept(original: Callable[..., T], effect: Effect) -> Callable[..., T]:
+def _kept(original: Callable[..., T], effect: Effect, *, is_index: bool = False) -> Callable[..., T]:
     def method(tensor: Tensor, *args: Any, **kwargs: Any) -> T:
         def call() -> T:
             return original(tensor, *args, **kwargs)
 
+        own = getattr(tensor, _VALUE_KEEPER)
+        if is_index and id(tensor) in own.stacked and (item := own.item(tensor, *args)) is not None:
+            return item
         for other in (*args, *kwargs.values()):
             if other is not tensor and isinstance(other, Tensor) and (keeper := keeper_of(other)):
                 call = _nested(keeper, other, call)
-        return getattr(tensor, _VALUE_KEEPER).around(tensor, effect, call)
+        return own.around(tensor, effect, call)
 
     return method
 

@@ -46,12 +46,20 @@ class Hooks(NamedTuple):
             return self.unpack.__closure__[position].cell_contents  # type: ignore[index]
         return None
 
+    def recompute(self) -> bool:
+        """Whether they are a non-reentrant `recompute`'s. It keeps no tensor of which the packed form was dropped."""
+        return names.RECOMPUTE_HOLDERS in getattr(getattr(self.pack, "__code__", None), "co_freevars", ())
+
 
 class Saver(Protocol):
     """Keeps some of the tensors that operators save in a way of its own."""
 
     def pack(self, tensor: Tensor, *, is_checked: bool) -> Packed | None:
         """None leaves the tensor to the next saver. With `is_checked`, reading it fails after a change in place."""
+
+    def pack_first(self, tensor: Tensor, *, is_checked: bool) -> Packed | None:
+        """The same for what is not to be kept as a weight is, nor to be recomputed."""
+        return None
 
     def adapt(self, theirs: Hooks) -> Hooks:
         """Other code is putting its hooks in place."""
@@ -118,6 +126,18 @@ def around(saver: Saver, action: Callable[[], T], *, is_first: bool = False) -> 
     return result
 
 
+def join(saver: Saver) -> None:
+    """Puts it before the others, until `leave`."""
+    place = _place()
+    if saver not in place.savers:
+        place.fill(place.theirs, (saver, *place.savers))
+
+
+def leave(saver: Saver) -> None:
+    place = _place()
+    place.fill(place.theirs, tuple(one for one in place.savers if one is not saver))
+
+
 def set_aside() -> Callable[[], object]:
     """See Note [Waves]."""
     place = _place()
@@ -161,14 +181,28 @@ def _keeping_offsets(hooks: Hooks) -> Hooks:
     return Hooks(pack, unpack)
 
 
+@dataclass(slots=True)
+class _First:
+    """What `pack_first` has made. The other code's hooks do not get it back."""
+
+    packed: Packed
+
+
 class _Combined:
     """The other code's hooks see each tensor first and last, and the savers get whatever tensors they make of it."""
 
     def __init__(self, theirs: Hooks | None, savers: tuple[Saver, ...]) -> None:
         self._theirs, self._savers = theirs, savers
         self._thread = threading.get_ident()  # Paddle also calls the hooks for the operators of other threads
+        is_open = theirs is None or theirs.recompute()
+        self._first = [one for one in savers if is_open and type(one).pack_first is not Saver.pack_first]
 
     def pack(self, value: object) -> object:
+        for saver in self._first if self._first and self._thread == threading.get_ident() else ():
+            if isinstance(value, Tensor) and (first := saver.pack_first(value, is_checked=self._theirs is None)):
+                if self._theirs:  # `recompute` knows each saved tensor by how many came before it
+                    self._theirs.pack(value)
+                return _First(first)
         if self._theirs is None:
             return self._kept(value, is_checked=True)
         packed = self._theirs.pack(value)
@@ -178,6 +212,8 @@ class _Combined:
         return self._kept(packed, is_checked=False)  # under hooks, Paddle checks nothing either
 
     def unpack(self, packed: object) -> object:
+        if type(packed) is _First:
+            return packed.packed.read()
         return self._theirs.unpack(_read(packed)) if self._theirs else _read(packed)
 
     def _kept(self, value: object, *, is_checked: bool) -> object:

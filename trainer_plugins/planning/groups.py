@@ -13,12 +13,18 @@ Scopes = tuple[int, ...]
 # Three groups and their gradients are on the device at once, and they should leave most of it to the activations.
 _GROUPS_IN_THE_ROOM = 16
 _BUCKETS_IN_A_GROUP = 16  # with the default bucket, a layer of an 8B model is one group
+_GROUPS_IN_A_LIST = 4  # about as much as ordinary layers have on the device at once
 
 
 def size_limit(bucket_bytes: int, room: int | None) -> int:
     """The most bytes of a group with several tensors. `room` is what the job may use of the device, if it is known."""
     limit = _BUCKETS_IN_A_GROUP * bucket_bytes
     return limit if room is None else min(limit, room // _GROUPS_IN_THE_ROOM)
+
+
+def is_long_list(size: int, limit: int) -> bool:
+    """Whether the experts of one list, of `size` bytes together, are too large to be on the device all at once."""
+    return size > _GROUPS_IN_A_LIST * limit
 
 
 def owners(sizes: Sequence[int], scopes: Sequence[Scopes], limit: int) -> list[int | None]:

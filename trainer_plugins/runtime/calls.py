@@ -16,16 +16,18 @@ from paddle.nn import Layer
 
 from trainer_plugins.compat import versions
 from trainer_plugins.compat.paddle import layers, modes
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.groups.group import Group
 from trainer_plugins.groups.registry import Groups
 from trainer_plugins.hooks import backward, hook_errors, saved_hooks, turns
 from trainer_plugins.hooks.interception import Effect
 from trainer_plugins.planning.depths import ahead
 from trainer_plugins.runtime.backward_holds import UNTIL_THE_STEP, BackwardHolds
+from trainer_plugins.runtime.experts import Experts, SavedExperts
 from trainer_plugins.runtime.fetcher import Fetcher
 from trainer_plugins.runtime.layer_plans import LayerPlan
 from trainer_plugins.runtime.saved_views import SavedViews
-from trainer_plugins.runtime.waves import Stop, conductor
+from trainer_plugins.runtime.waves import Place, Stop, conductor, is_in_strand
 
 _is_frozen = attrgetter("stop_gradient")
 
@@ -34,6 +36,7 @@ class Call:
     def __init__(self, plan: LayerPlan) -> None:
         self.plan, self.thread = plan, get_ident()
         self.used: dict[Group, int | None] = {}  # with the count of savers before it, of a frozen or tied group
+        self.saver: SavedExperts | None = None  # its own, or that of a call around it
 
 
 class Calls:
@@ -41,6 +44,7 @@ class Calls:
         """`before_forward` is called when a layer is called with none running, and no backward pass either."""
         self.running: list[Call] = []  # the outermost first
         self.backward = BackwardHolds(groups, fetcher)
+        self.experts = Experts(groups, fetcher)
         self.twins: dict[int, Group] = {}  # further Python objects for a group's tensors, by `id`
         self._groups, self._fetcher, self._before_forward = groups, fetcher, before_forward
         self._plans: dict[Layer, LayerPlan] = {}
@@ -72,13 +76,21 @@ class Calls:
         if new := [group for group in self._groups.with_companions(needed) if group not in call.used]:
             is_counted, is_backward = modes.has_gradients(), backward.is_running()
             if own := conductor.get():
-                own.arrive(Stop(new, self._fetcher, call.plan.place, is_backward))
+                own.arrive(Stop(new, self._fetcher, call.plan.place, is_backward, is_backward))
                 new = self._groups.with_companions(new)  # another micro-batch may have split a tensor off
             for group in new:
                 group.holders.add(call)
                 is_early = is_counted and (group in self._tied or any(map(_is_frozen, group.tensors)))
                 call.used[group] = self.backward.own_savers(group) if is_early else None
             self._fetcher.for_pass(new, backward=is_backward)
+
+    def save_as_expert(self, group: Group, place: Place, weight: Tensor) -> None:
+        """Until the innermost running layer returns. See Note [Experts in the backward pass]."""
+        if modes.has_gradients():
+            call = self.running[-1]
+            call.saver = call.saver or self._saver_around() or SavedExperts(self.experts)
+            call.saver.watch(group, place, weight)
+            saved_hooks.join(call.saver)
 
     def set_aside(self) -> Callable[[], None]:
         """See Note [Waves]."""
@@ -98,6 +110,7 @@ class Calls:
     def end_step(self) -> None:
         """No graph that exists will run with the weights as they are."""
         self.backward.clear()
+        self.experts.clear()
         for group in self._fetcher.present:
             group.holders -= {UNTIL_THE_STEP, *(holder for holder in tuple(group.holders) if type(holder) is Call)}
 
@@ -106,6 +119,8 @@ class Calls:
         self.running.clear()
         if is_forward:
             self.backward.clear()
+            if not is_in_strand():
+                self.experts.clear()
             self._before_forward()
         else:
             self.backward.before_recomputation()
@@ -126,6 +141,8 @@ class Calls:
         try:
             self.running.append(call)
             self.use(plan.groups)
+            for part, expert in enumerate(plan.experts):
+                self.save_as_expert(expert, plan.place._replace(part=part), expert.tensors[0])
             for identity in plan.exposed:
                 if group := self._groups.by_tensor.get(identity):
                     group.expect(group.member(identity), Effect.SHARES)
@@ -140,22 +157,30 @@ class Calls:
             del self.running[depth:]
             for group in call.used:
                 group.holders.discard(call)
+            if call.saver and call.saver is not self._saver_around():
+                saved_hooks.leave(call.saver)
         self._evict(call)
         return outputs
+
+    def _saver_around(self) -> SavedExperts | None:
+        return next((call.saver for call in self.running if call.saver), None)
 
     def _returned(self, call: Call, inputs: object, outputs: object) -> None:
         results = layers.results_in(outputs)
         # The layer may have returned a weight itself.
         if returned := [*self._groups.of(results), *filter(None, map(self.twins.get, map(id, results)))]:
             self._use_outside(returned)
-        if not (call.used and modes.has_gradients()):
+        used = call.used
+        if call.saver:
+            used = {group: before for group, before in used.items() if not call.saver.serves(group)}
+        if not (used and modes.has_gradients()):
             return
         if backward.is_running():
-            self.backward.hold_recomputed(call.used)
-        for group in () if results else call.used:  # they are in an object that we cannot look into
+            self.backward.hold_recomputed(used)
+        for group in () if results else used:  # they are in an object that we cannot look into
             group.holders.add(UNTIL_THE_STEP)
         savers = self.backward.own_savers
-        nodes = {group: None if before is None else savers(group) - before for group, before in call.used.items()}
+        nodes = {group: None if before is None else savers(group) - before for group, before in used.items()}
         # An auxiliary loss that the layer keeps leads back to its weights as an output does.
         further = [*layers.kept_by(call.plan.inner), *layers.attributes_of(outputs)]
         self.backward.watch(call.plan.place, nodes, layers.tensors_in(inputs), [*results, *further])

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from itertools import islice, takewhile
 from typing import Protocol
 
 from trainer_plugins.compat.paddle import devices
@@ -9,9 +10,14 @@ from trainer_plugins.foundation.log import size_text
 from trainer_plugins.groups.group import Group, State
 from trainer_plugins.groups.registry import Groups
 from trainer_plugins.memory.room import Room
-from trainer_plugins.runtime.forecast import Forecast
+from trainer_plugins.runtime.forecast import Forecast, GuardedForecast
 
 _IN_A_PASS = "Add --offload_activations or --recompute, or use a smaller batch."
+_FOR_A_STACK = (
+    "Its experts come up one at a time only where their layer says `self.weight[e]` with an integer, and this code "
+    "uses them all at once. Loop over the experts, or take a larger card."
+)
+_EXPERTS_AHEAD = 3  # groups: the matrices of one expert, or more
 _FOR_THE_USER = "Each weight that your code refers to stays on the device: keep `weight.cpu()` or its name instead."
 
 
@@ -42,10 +48,12 @@ class Fetcher:
         self.present: dict[Group, None] = {}  # it may also list some that have left since
         self.ahead = 0  # how many bytes are prefetched
         self.reads_files = False  # whether passes do
+        self.has_experts = False
         self._reading: dict[Group, None] = {}
         self._groups, self._room = groups, Room()
         self._loading: dict[Group, None] = {}
-        self._forecast = Forecast[Group]()
+        # Experts have one of their own, so that the layer after them is foreseen whichever of them run.
+        self._forecast, self._routes = Forecast[Group](), GuardedForecast[Group]()
 
     def on_device(self) -> set[Group]:
         """The groups that have memory there."""
@@ -55,7 +63,7 @@ class Fetcher:
         """The groups have changed."""
         self._cancel()
         self._read([])
-        self._forecast = Forecast()
+        self._forecast, self._routes = Forecast(), GuardedForecast()
 
     def for_pass(self, needed: list[Group], *, backward: bool) -> None:
         self.evict_unused()
@@ -63,9 +71,11 @@ class Fetcher:
             if group.shows_originals:
                 group.switch(for_pass=True)
         if missing := [group for group in needed if not group.is_present]:
-            self._forecast.note([group for group in missing if group.origin is None], backward=backward)
+            planned = [group for group in missing if group.origin is None and not group.is_routed]
+            self._forecast.note(planned, backward=backward)
+            experts = self._experts_after(missing, backward=backward) if self.has_experts else []
             if self.reads_files:
-                self._read_ahead(missing)
+                self._read_ahead([*missing, *experts])
             coming, room = list[Group](), self.ahead
             for group in self._forecast.coming():
                 # The next group is worth waiting for: started later, its copy would follow this layer's kernels.
@@ -74,11 +84,13 @@ class Fetcher:
                 for one in (group, *group.companions):
                     coming.append(one)
                     room -= one.source.size
+            if experts:
+                coming[:0] = takewhile(lambda group: group.source.is_ready(), experts)
             with devices.stage("fetch weights"):
-                self._cancel(keep={*missing, *coming})
+                self._cancel(keep={*missing, *coming, *experts})
                 self._bring(missing, coming, _IN_A_PASS)
             if self.reads_files:
-                self._read_ahead([])
+                self._read_ahead(experts)
 
     def expect(self, needed: list[Group]) -> None:
         """A micro-batch waits for them. Where no forecast has said so, they start now, while the others still run."""
@@ -86,7 +98,7 @@ class Fetcher:
         if absent and sum([group.source.size for group in self._loading]) < self.ahead:
             self._bring([], absent, _IN_A_PASS)
 
-    def for_user(self, needed: Group, name: str, *, for_pass: bool) -> None:
+    def for_user(self, needed: Group, name: str, *, for_pass: bool = False) -> None:
         if needed.source.has_codes and not for_pass:
             needed.cancel()
         if not needed.is_present:
@@ -103,7 +115,7 @@ class Fetcher:
                 if group.is_rounded:  # whoever has borrowed it has borrowed the originals
                     group.switch(for_pass=False)
                 continue
-            if group.is_present and group in self._groups:
+            if group.is_present and (group.is_routed or group in self._groups):
                 if group.is_viewed():
                     continue
                 group.evict()
@@ -111,7 +123,12 @@ class Fetcher:
 
     def end_pass(self) -> None:
         self._forecast.end_pass()
+        self._routes.end_pass()
         self._cancel()
+
+    def _experts_after(self, missing: list[Group], *, backward: bool) -> list[Group]:
+        self._routes.note([group for group in missing if group.is_routed], backward=backward)
+        return list(islice(self._routes.coming(), _EXPERTS_AHEAD))
 
     def _read_ahead(self, missing: list[Group]) -> None:
         """As much is read from files ahead of the uploads as is uploaded ahead of the layers."""
@@ -121,7 +138,8 @@ class Fetcher:
                 break
             wanted += [group, *group.companions]
             room, reach = room - group.source.size * (group.state is State.EVICTED), reach - group.source.size
-        self._read([group for group in wanted if group.state is State.EVICTED and group in self._groups])
+        absent = [group for group in wanted if group.state is State.EVICTED]
+        self._read([group for group in absent if group.is_routed or group in self._groups])
 
     def _read(self, wanted: list[Group]) -> None:
         before, self._reading = self._reading, dict.fromkeys(wanted)
@@ -154,7 +172,7 @@ class Fetcher:
                 try:
                     group.prefetch(for_pass=for_pass)
                 except MemoryError as error:
-                    raise _no_room(group, remedy) from error
+                    raise _no_room(group, _FOR_A_STACK if group.is_stack and for_pass else remedy) from error
             try:
                 for group in early:
                     group.prefetch(for_pass=for_pass)

@@ -11,6 +11,8 @@ from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.planning.groups import Scopes
 from trainer_plugins.runtime.waves import Place
 
+_FEWEST_EXPERTS = 4
+
 
 class Outline:
     """A *repeated block* is an item of a `LayerList` or a `Sequential`. Where they nest, the innermost counts.
@@ -62,6 +64,17 @@ class Outline:
             layer for layer, used in self.used_by.items() for one in used if one.ndim > 1 and layers.is_parameter(one)
         ]
         return found[-1] if found else None
+
+    def expert_lists(self) -> list[list[Tensor]]:
+        """The parameters of each container that is named for experts, or holds many like layers inside a block."""
+        found = []
+        for parent in self.layers:
+            for name, container in () if layers.is_compiled(parent) else parent.named_children():
+                items = [] if layers.has_forward(container) else list(container.children())
+                are_alike = len(items) >= _FEWEST_EXPERTS and len(set(map(type, items))) == 1
+                if items and ("expert" in name or (are_alike and container in self._in_block)):
+                    found.append([param for param in container.parameters() if not self.is_tied(param)])
+        return found
 
     def is_shared(self, layer: Layer) -> bool:
         """Whether it is a sublayer of several."""

@@ -16,7 +16,8 @@ What a pass keeps in variables of the thread or of a model has to be each strand
 thing away when a strand stops, and leaves it as it is outside any pass.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Sequence, Sized
 from contextvars import ContextVar, copy_context
 from typing import NamedTuple, Protocol
 
@@ -33,6 +34,7 @@ class Place(NamedTuple):
 
     block: int  # the outermost repeated block that it lies in, or else the layer itself
     layer: int
+    part: int = 0  # of a stack, the expert; of an expert, the matrix
 
 
 class Stop(NamedTuple):
@@ -42,6 +44,8 @@ class Stop(NamedTuple):
     fetcher: Fetcher
     place: Place
     is_backward: bool  # whether a backward pass is running, which may be recomputing the layer
+    is_recomputing: bool = False
+    readers: Sized = ()  # of a saved expert: the nodes of all micro-batches that have yet to read it
 
 
 class Conductor(Protocol):
@@ -71,7 +75,7 @@ class Strand(Conductor):
         self.error: BaseException | None = None
         self.is_done = self._is_abandoned = False
         self.stop: Stop | None = None  # at which it waits
-        self.progress = 0, 0, 0
+        self.progress = 0, 0, False, 0, 0
         self._work, self._parts = work, parts
         self._condition: Callable[[], bool] | None = None
         self._greenlet = greenlet(self._run)
@@ -79,8 +83,10 @@ class Strand(Conductor):
 
     def arrive(self, stop: Stop) -> None:
         # Blocks come in rising order, and in falling order backward. Any other step begins a further lap.
-        sign, (lap, block, _) = -1 if stop.is_backward else 1, self.progress
-        self.progress = lap + (sign * stop.place.block < block), sign * stop.place.block, sign * stop.place.layer
+        sign, (lap, latest, *_), (block, layer, part) = -1 if stop.is_backward else 1, self.progress, stop.place
+        # A block is recomputed before its backward pass, and in rising order.
+        inner = 1 if stop.is_recomputing else sign
+        self.progress = lap + (sign * block < latest), sign * block, inner < 0, inner * layer, inner * part
         if all([group.is_present for group in stop.groups]):
             return
         try:
@@ -175,9 +181,19 @@ class Waves:
         waiting = [(strand.progress, number) for number, strand in enumerate(self._strands) if strand.stop]
         if not waiting:
             return None
-        number = min(waiting)[1]
+        least, number = min(waiting)
+        if (stop := self._strands[number].stop) and stop.readers:
+            level = [entry for entry in waiting if entry[0][:3] == least[:3]]
+            number = min(level, key=lambda entry: (self._latecomers(entry[1]), entry))[1]
         self._wave = self._strands[number].stop
         assert self._wave
         for group in self._wave.groups:
             group.holders.add(self)
         return number
+
+    def _latecomers(self, number: int) -> float:
+        """How many nodes would miss a wave at this strand's expert. See Note [Experts in the backward pass]."""
+        stop = self._strands[number].stop
+        if not (stop and stop.readers):
+            return math.inf
+        return len(stop.readers) - sum([one.stop.groups == stop.groups for one in self._strands if one.stop])

@@ -10,7 +10,7 @@ from trainer_plugins.access.weight_access import WeightAccess
 from trainer_plugins.checkpoint import exports, flex_entries, overwriting, transposes
 from trainer_plugins.compat.paddle import layers
 from trainer_plugins.compat.paddle.tensors import Tensor
-from trainer_plugins.converters import lookups
+from trainer_plugins.converters import lookups, stacks
 from trainer_plugins.converters.deferral import deferred
 from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.groups import housing
@@ -76,6 +76,8 @@ class Residency:
         self.settle()
         self._limit, outline = limit, Outline(self.roots)
         alone = set(map(id, lookups.tables(outline.layers, self.groups).values()))
+        alone |= {id(stack) for own in stacks.on_host(outline.layers, self.groups).values() for stack in own}
+        alone |= {key for key, is_long in layer_plans.listed_experts(outline, self.groups, limit).items() if is_long}
         self.groups.regroup(layer_plans.host_groups(outline, self.groups, limit, alone))
         self.fetcher.forget()
         self.include()
@@ -86,7 +88,11 @@ class Residency:
         self.roots = [root for root in dict.fromkeys([*self.roots, *roots]) if root not in below]
         outline = Outline(self.roots)
         tables = lookups.tables(outline.layers, self.groups)
-        plans = layer_plans.plan_layers(outline, self.groups, self._limit, tables, everywhere=self._hooks_every_layer)
+        stacked = stacks.on_host(outline.layers, self.groups)
+        in_parts = {layer: [table] for layer, table in tables.items()} | stacked
+        plans = layer_plans.plan_layers(outline, self.groups, self._limit, in_parts, everywhere=self._hooks_every_layer)
+        self.access.stacks.follow(stacked)
+        self.fetcher.has_experts = bool(stacked) or any(group.is_routed for group in self.groups)
         self._calls.follow(self.roots, plans, self.groups.of(tables.values()))
         self._hooks.place(outline.layers, plans, {layer: partial(lookups.around, self.groups) for layer in tables})
         self._layers, self._structure = outline.layers, layers.structure(outline.layers)
@@ -141,6 +147,7 @@ class Residency:
         self.roots, self._layers, self._structure = [], [], []
         self._calls.follow([], {}, [])
         self.access.follow(())
+        self.access.stacks.follow({})
 
     def _forget(self, group: Group) -> None:
         self.fetcher.forget()

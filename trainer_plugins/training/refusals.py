@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 
-from trainer_plugins.compat.paddle import collectives, devices, optimizers, slots, tensors
+from trainer_plugins.compat.paddle import collectives, devices, layers, optimizers, slots, tensors
 from trainer_plugins.compat.paddle.optimizer_facts import OptimizerFacts
 from trainer_plugins.compat.paddle.optimizers import AnyOptimizer
 from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.converters import stacks
 from trainer_plugins.foundation import host_limits
 from trainer_plugins.foundation.host_limits import local_ranks
 from trainer_plugins.foundation.log import logger, size_text
@@ -86,9 +87,16 @@ def check_files(blueprint: Blueprint) -> None:
 
 
 def check_layers_fit(blueprint: Blueprint) -> None:
-    """A streamed weight is on the device together with its gradient."""
+    """A streamed weight is on the device together with its gradient. Of a stack of experts, one is."""
     lanes = [lane for lane in (*blueprint.plan.lanes, *blueprint.plan.frozen) if lane.traits.visits]
     sizes = {spec.name: spec.training_bytes - spec.state_bytes for lane in lanes for spec in lane.specs}
+    indexed = stacks.indexed(layers.eager_layers(blueprint.model)) if blueprint.model else {}
+    names = {stack.name for own in indexed.values() for stack in own}
+    for lane in (lane for lane in lanes if lane.traits.level < 3):
+        for spec in (spec for spec in lane.specs if spec.name in names):
+            # At level 2 the ranks reduce the gradient of the whole stack.
+            whole = (sizes[spec.name] - spec.weight_bytes) * (lane.traits.level == 2)
+            sizes[spec.name] = whole + (sizes[spec.name] - whole) // spec.shape[0]
     if sizes and blueprint.model and blueprint.placement.has_device and max(sizes.values()) > devices.capacity():
         paths = {param.name: path for path, param in blueprint.model.named_parameters()}
         largest = max(sizes, key=sizes.__getitem__)

@@ -9,12 +9,14 @@ the device whole, for Paddle's own operator, in case its graph is retained.
 The node runs its output's hooks before it turns to its context. So:
 1. the first pass finds the context in place, and the node then drops its reference and clears its pointer;
 2. in a later pass, a hook finds the pointer empty, and writes it again, with a new reference for the node to drop.
+`paddle.grad` copies the nodes before it runs any, so there all the pointers are written first.
 """
 
 import ctypes
 import sys
 from collections.abc import Callable
 from functools import cache
+from weakref import WeakSet
 
 import paddle
 from paddle.autograd import PyLayer, PyLayerContext
@@ -25,6 +27,7 @@ from trainer_plugins.compat.paddle import modes, tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
 
 _SEARCHED_WORDS = 256  # the search ends at the context, which is inside the node
+_hooks: WeakSet[Callable[[Tensor | None], None]] = WeakSet()  # each lasts as long as its node
 
 
 def make_repeatable(output: Tensor, context: PyLayerContext) -> None:
@@ -32,15 +35,21 @@ def make_repeatable(output: Tensor, context: PyLayerContext) -> None:
     _give_back_context(output, context, tested_offset())
 
 
+def before_grad() -> None:
+    for give_back in list(_hooks):
+        give_back(None)
+
+
 def _give_back_context(output: Tensor, context: PyLayerContext, offset: int) -> None:
     pointer = ctypes.c_void_p.from_address(_address_of_node(output) + offset)
 
-    def give_back(_: Tensor) -> None:
+    def give_back(_: Tensor | None) -> None:
         if not pointer.value:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(context))
             pointer.value = id(context)
 
     Tensor._register_grad_hook(output, give_back)
+    _hooks.add(give_back)
 
 
 def _address_of_node(output: Tensor) -> int:

@@ -70,6 +70,11 @@ def _beyond_plumbing() -> FrameType:
     return frame
 
 
+def reader() -> FrameType:
+    """The frame whose read of a layer's attribute has led here."""
+    return _beyond_plumbing()
+
+
 def is_for_user() -> bool:
     """Whether the code that has led here is neither Paddle's nor a trainer's."""
     return not in_framework(_beyond_plumbing())

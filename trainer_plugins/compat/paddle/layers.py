@@ -63,6 +63,11 @@ def attribute_tables(layer: Layer) -> tuple[dict[str, Any], dict[str, Any]]:
     return vars(layer), layer._buffers
 
 
+def named_parameters(layer: Layer) -> list[tuple[str, Tensor]]:
+    """Its own. No keeper hears of it."""
+    return [(name, param) for name, param in dict.items(layer._parameters) if param is not None]
+
+
 def named_buffers(layer: Layer) -> list[tuple[str, Tensor]]:
     """Its own. No keeper hears of it."""
     return [(name, buffer) for name, buffer in dict.items(layer._buffers) if isinstance(buffer, Tensor)]
