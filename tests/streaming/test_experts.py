@@ -1,5 +1,6 @@
 """Only the experts that a step uses come to the device, a few at a time, and training equals the stock trainer's."""
 
+import gc
 from contextlib import ExitStack
 from functools import partial
 
@@ -17,20 +18,33 @@ from tests.support.orders import LAYER_BY_LAYER, accumulated, assert_same_traini
 from tests.support.streaming import hosted
 from trainer_plugins import on_host
 
-pytestmark = pytest.mark.usefixtures("npu")
+pytestmark = pytest.mark.usefixtures("gapless_device")
 MIB = 2**20
-JOB = {"max_steps": 3, "optimizer_bucket_mb": 1 / 80}  # with which a list of 8 experts is a long one
+JOB = {"max_steps": 3, "optimizer_bucket_mb": 1 / 8}
 OURS = {"offload_parameters": True}
 
 
-def run(folder, model, micro_batches=1, tokens=24, **flags):
-    """Returns the training, its device peak, and the bytes of the experts that its last step has chosen."""
-    peaks, data = [], rows([tokens] * 3 * micro_batches)
+def run(folder, model, micro_batches=1, tokens=24, extra=(), **flags):
+    """Returns the training, its device peak, and the bytes of the experts that its last step has chosen.
+
+    While our trainer trains, the card has 3 MiB. A layer of 64 experts has 8, and each of its two stacks 4.
+    """
+
+    def shrink(_):
+        if "trainer_class" not in flags:
+            gc.collect()
+            card.enter_context(emu.capped(emu.release_cache() + 3 * MIB))
+
+    peaks, data, card = [], rows([tokens] * 3 * micro_batches), ExitStack()
     watch = Calls(
         on_step_begin=lambda **_: emu.reset_peak(),
         on_step_end=lambda **_: peaks.append(emu.peak_bytes() - emu.live_bytes()),
+        on_train_end=lambda **_: card.close(),
     )
-    found = accumulated(folder, model, data, [watch], gradient_accumulation_steps=micro_batches, **JOB | flags)
+    with card:
+        found = accumulated(
+            folder, model, data, [watch, *extra], shrink, gradient_accumulation_steps=micro_batches, **JOB | flags
+        )
     ids, count = [row["input_ids"] for row in data[-micro_batches:]], found.trainer.model.count
     return found, max(peaks), sum(len(set(chosen(ids, count, layer))) for layer in range(LAYERS)) * EXPERT_BYTES
 
@@ -64,7 +78,7 @@ def test_bytes_and_peak(tmp_path, kind, micro_batches, options):
 def test_as_stock(tmp_path, monkeypatch, kind, options, job, flags):
     """With four tokens, most experts are idle in a step, and some in all."""
     monkeypatch.chdir(tmp_path)
-    train = partial(run, tmp_path, partial(Mixture, kind, 16, **options), tokens=4, optimizer_bucket_mb=1 / 40, **job)
+    train = partial(run, tmp_path, partial(Mixture, kind, 16, **options), tokens=4, **job)
     found, _, used = train(**OURS, **flags)
     assert_same_training(found, train(trainer_class=StockTrainer)[0])
     assert found.traffic[-1]["h2d_bytes"] <= 1.2 * (2 + ("reentrant" in options)) * used
@@ -116,27 +130,17 @@ class Whole(Stacked):
         return super().one(tokens, number) + paddle.matmul(tokens, self.up).mean()
 
 
-def on_a_small_card(folder, kind):
-    """A layer has 8 MiB of experts, in stacks of 4."""
-    with ExitStack() as card:
-        shrink = lambda _: card.enter_context(emu.capped(emu.release_cache() + 3 * MIB))  # noqa: E731
-        model = partial(Mixture, kind, 64)
-        job = {"gradient_accumulation_steps": 1, "max_steps": 2, "optimizer_bucket_mb": 0.125}
-        ending = Calls(on_train_end=lambda **_: card.close())
-        return accumulated(folder, model, rows([64] * 2), [ending], shrink, **job, **OURS), model, job
-
-
-@pytest.mark.usefixtures("gapless_device")
 @pytest.mark.parametrize("kind", [JoinedList, JoinedStack])
-def test_a_layer_larger_than_the_card(tmp_path, kind):
-    found, model, job = on_a_small_card(tmp_path, kind)
-    assert_same_training(found, accumulated(tmp_path, model, rows([64] * 2), trainer_class=StockTrainer, **job))
+def test_a_step_that_uses_more_experts_of_a_layer_than_the_card_holds(tmp_path, kind):
+    train = partial(run, tmp_path, partial(Mixture, kind, 64), tokens=48, max_steps=1)
+    found, _, used = train(**OURS)
+    assert used > LAYERS * 3 * MIB
+    assert_same_training(found, train(trainer_class=StockTrainer)[0])
 
 
-@pytest.mark.usefixtures("gapless_device")
 def test_such_a_stack_cannot_be_used_whole_nor_drawn(tmp_path):
     with pytest.raises(MemoryError, match=r"no room for .* of 4\.00 MiB.* Loop over the experts"):
-        on_a_small_card(tmp_path, Whole)
+        run(tmp_path, partial(Mixture, Whole, 64), **OURS)
     with emu.capped(emu.release_cache() + 3 * MIB), pytest.raises(MemoryError, match="Stacked alone needs"), on_host():
         Stacked(64)
 
@@ -166,7 +170,8 @@ class Indexing(nn.Layer):
         return tokens @ self.weight[paddle.full([], 2, "int64")]
 
     def tensor_of_one(self, tokens):
-        return tokens @ self.weight[paddle.full([1], 2, "int32")]
+        first, second = (self.weight[paddle.full([1], number, "int32")] for number in (2, 3))
+        return tokens @ first @ second @ self.weight[paddle.full([1], 2, "int32")]
 
     def numpy_and_negative(self, tokens):
         return tokens @ self.weight[np.int64(-1)] * self.weight.shape[0]
@@ -247,3 +252,19 @@ def test_a_hook_gets_the_whole_gradient(tmp_path):
         return network
 
     assert_same_training(run(tmp_path, model, **OURS)[0], run(tmp_path, model, trainer_class=StockTrainer)[0])
+
+
+def test_half_precision(tmp_path):
+    train = partial(
+        run, tmp_path, partial(Mixture, Stacked, 8), 2, bf16=True, fp16_opt_level="O2", amp_master_grad=True
+    )
+    np.testing.assert_allclose(train(**OURS)[0].losses, train(trainer_class=StockTrainer)[0].losses, rtol=1e-3)
+
+
+def test_paddle_grad_does_not_take_a_huge_stack_for_unused(tmp_path):
+    def differentiate(model, **_):
+        ids = paddle.ones([1, 4], "int64")
+        paddle.grad(model(ids, ids), model.blocks[0].routed.parameters(), allow_unused=True)
+
+    with pytest.raises(MemoryError, match=r"Use backward"):
+        run(tmp_path, partial(Mixture, Stacked, 64), extra=[Calls(on_step_end=differentiate)], **OURS)

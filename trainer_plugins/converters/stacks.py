@@ -97,7 +97,9 @@ class Stacks:
             assert isinstance(expert.source, ExpertSource)
             expert.source.passes_for_a_copy = True
         # A view by Paddle's own operator has the matrix's version, so a write to it shows.
-        values = modes.without_casts(matrix.reshape, matrix.shape[not item.keeps_axis :])
+        values = modes.without_casts(matrix.reshape, matrix.shape[1:])
+        if item.keeps_axis:  # a reshape that changes nothing would give the matrix itself
+            values = modes.without_casts(values.unsqueeze, 0)
         if not stack.stop_gradient and modes.has_gradients():
             values = self._with_gradient(values, copy, np.array([item.number], np.int64))
         return values[item.rest] if item.rest else values
