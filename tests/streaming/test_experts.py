@@ -208,6 +208,12 @@ class Indexing(nn.Layer):
     def out_of_range(self, tokens):
         return self.weight[32]
 
+    def written_late(self, tokens):
+        result = tokens @ self.weight[1]
+        with paddle.no_grad():
+            self.weight[1].scale_(2.0)
+        return result
+
     def written_copy(self, tokens):
         with paddle.no_grad():
             return self.weight[paddle.full([1], 2, "int64")].scale_(2.0).sum() + tokens @ self.weight[3]
@@ -226,7 +232,7 @@ def passes(layer, case):
     return {name: array(value) for name, value in found.items()}, sent
 
 
-CASES = [name for name in vars(Indexing) if not name.startswith(("_", "forward", "out_of", "written_copy"))]
+CASES = [name for name in vars(Indexing) if not name.startswith(("_", "forward", "out_of", "written_"))]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -243,6 +249,8 @@ def test_bad_indexing():
         layer(tokens, "out_of_range")
     with pytest.raises(RuntimeError, match="clone it first"):
         layer(tokens, "written_copy")
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        passes(hosted(Indexing)(), "written_late")
 
 
 def test_a_hook_gets_the_whole_gradient(tmp_path):

@@ -23,6 +23,7 @@ from tests.support import (
     weights,
 )
 from tests.support.epochs import uneven_epochs
+from tests.support.experts import Mixture, Stacked
 from tests.support.host_bytes import built
 from tests.support.streaming import STREAMED, hosted
 from trainer_plugins.compat.paddle import devices
@@ -31,6 +32,7 @@ from trainer_plugins.streaming import placing
 CASES = {
     "recompute": (partly_frozen, {"recompute": True, "save_strategy": "steps", "save_steps": 2}, {}),
     "experts": (models.Experts, {}, {"offload_update": "device", "trainer_class": StockTrainer}),
+    "stacked experts": (partial(Mixture, Stacked, 3), {"optimizer_bucket_mb": 0.125}, {}),
     "lamb": (user_code.Network, {"optimizer": models.lamb}, {"offload_dir": True}),
 }
 

@@ -108,7 +108,7 @@ class SavedExperts(Saver):
                     return None
                 self._taken.add(group)
                 saved = _Saved(self._experts, group, place, form.shifted(-whole.start), tensor.stop_gradient)
-                saved.checked = (weight, saved_tensors.version_of(weight)) if is_checked else None
+                saved.versions = [(one, saved_tensors.version_of(one)) for one in (weight, matrix) if is_checked]
                 return saved
         return None
 
@@ -121,12 +121,11 @@ class _Saved(Packed):
         self._experts, self._group, self._place = experts, group, place
         self._form, self._stop_gradient = form, stop_gradient
         self.matrix = group.tensors[0]
-        self.checked: tuple[Tensor, int] | None = None  # the parameter and its version
+        self.versions: list[tuple[Tensor, int]] = []  # of the parameter and the matrix, if they are checked
         experts.expect(group, self)
 
     def read(self) -> Tensor:
-        if self.checked:
-            weight, version = self.checked
+        for weight, version in self.versions:
             saved_tensors.check_unchanged(self._form.shape, version, saved_tensors.version_of(weight))
         self._experts.read(self._group, self._place, self)
         view = saved_tensors.in_form(tensors.flat(self.matrix), self._form)
