@@ -41,35 +41,35 @@ class _Upload(Pending[Loaded]):
 class _Shipment:
     """The tensors of a group in runs, each of which comes up in one buffer."""
 
-    def __init__(self, copies: list[HostCopy], *, is_rounded: bool) -> None:
+    def __init__(self, copies: list[HostCopy], *, for_pass: bool) -> None:
         self.homes: list[tuple[Tensor, Run]] = []  # each run with its part of a host buffer
         self.parcels: list[Parcel] = []
         self.runs: list[Run] = []  # of those
         self.has_codes = any(copy.codes for copy in copies)
-        self.rounded = [copy.tensor for copy in copies if copy.codes and is_rounded]
+        self.rounded = [copy.tensor for copy in copies if copy.codes and for_pass]
         # A run is to stop as soon as a file changes, and not when its values are next needed.
         self.files = {file for copy in copies if copy.filed for file in copy.filed.files}
-        self._is_rounded = is_rounded
+        self._for_pass = for_pass
         breaks = [index for index in range(1, len(copies)) if not self._are_neighbours(*copies[index - 1 : index + 1])]
         for first, last in pairwise([0, *breaks, len(copies)]):
             self._add(copies[first:last], first)
 
     def _are_neighbours(self, earlier: HostCopy, later: HostCopy) -> bool:
-        if self._is_rounded and (earlier.codes or later.codes):
+        if self._for_pass and (earlier.codes or later.codes):
             if not (earlier.codes and later.codes and earlier.codes.whole is later.codes.whole):
                 return False
             return later.codes.start == earlier.codes.start + padded(earlier.length)
         if earlier.filed and later.filed:
-            return bool(earlier.filed.extent and later.filed.extent) and earlier.dtype == later.dtype
+            return bool(self._for_pass and earlier.filed.extent and later.filed.extent) and earlier.dtype == later.dtype
         return follows(earlier, later)
 
     def _add(self, neighbours: list[HostCopy], index: int) -> None:
         first, starts = neighbours[0], starts_of(neighbours)[:-1]
         stops = [start + copy.length for start, copy in zip(starts, neighbours, strict=True)]
         run = Run(index, starts, stops, [list(copy.shape) for copy in neighbours])
-        if self._is_rounded and first.codes:
+        if self._for_pass and first.codes:
             self.parcels.append(parcels.Coded(first.codes.whole.part(first.codes.start, stops[-1]), first))
-        elif first.filed and first.filed.extent:
+        elif self._for_pass and first.filed and first.filed.extent:
             size, extents = dtypes.itemsize(first.dtype), [copy.filed.extent for copy in neighbours if copy.filed]
             parts = [Placed(extent, start * size) for extent, start in zip(extents, starts, strict=True) if extent]
             self.parcels.append(parcels.InFiles(parts, stops[-1], first.dtype, first))
@@ -169,10 +169,10 @@ class HostSource(Source):
 
     def _shipment(self, for_pass: bool) -> _Shipment:
         if for_pass and for_pass not in self._shipments:
-            self._shipments[for_pass] = _Shipment(self.copies, is_rounded=True)
+            self._shipments[for_pass] = _Shipment(self.copies, for_pass=True)
         elif for_pass not in self._shipments:
-            is_alike = not any(copy.codes for copy in self.copies)
-            self._shipments[for_pass] = self._shipment(True) if is_alike else _Shipment(self.copies, is_rounded=False)
+            is_alike = not any(copy.codes or copy.filed for copy in self.copies)
+            self._shipments[for_pass] = self._shipment(True) if is_alike else _Shipment(self.copies, for_pass=False)
         return self._shipments[for_pass]
 
     def _without_thawed_codes(self) -> _Shipment:

@@ -113,7 +113,7 @@ class InFiles(Parcel):
 
 
 class Computed(Parcel):
-    """It blocks. `housing.arrange` leaves none of these to the passes of a run."""
+    """It blocks, and pins no memory. It serves code outside the passes, and passes before `housing.arrange`."""
 
     def __init__(self, values: Filed) -> None:
         self._values = values
