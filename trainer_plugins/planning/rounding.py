@@ -23,7 +23,8 @@ DTYPES = (*dtypes.HALF, "float32")
 OPERATOR_BYTES = {8: 7, 4: 10.5}  # that the device reads and writes to expand a half-precision element
 
 # A small error in a router sends a token to another expert, and adapters are small and may be all that differs.
-_EXACT_PARTS = re.compile(r"(^|\.)(\w*expert_gate|gate|router|lora_\w+|\w*norm\w*|\w*embed\w*)(\.|$)", re.IGNORECASE)
+_EXACT_NAMES = r"\w*expert_gate|gate|router|lora_\w+|\w*norm\w*|\w*embed\w*|\w*bias"
+_EXACT_PARTS = re.compile(rf"(^|\.)({_EXACT_NAMES})(\.|$)", re.IGNORECASE)
 _CODE_DTYPES = ("int8", "uint8", "int16", "int32", "float8")  # as they begin; masks are bool, and positions int64
 
 
