@@ -33,9 +33,14 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """The largest files come first, so that workers end together."""
+    """The largest files come first, so that workers end together.
+
+    Before them, each worker gets one whose sizes follow the device's capacity. Any cap has to include the chunks that
+    earlier tests have left reserved.
+    """
+    on_a_new_device = ("test_experts.py", "test_streamed_memory.py")
     sizes = Counter(item.path for item in items)
-    items.sort(key=lambda item: -sizes[item.path])
+    items.sort(key=lambda item: (item.path.name not in on_a_new_device, -sizes[item.path]))
 
 
 def pytest_collection_finish():

@@ -172,7 +172,7 @@ def test_a_ratio_outside_0_to_1(ratio):
 
 def test_a_directory_that_cannot_be_written(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(OSError, match=r"file/state cannot take the optimizer state, which needs 14,272 bytes"):
+    with pytest.raises(OSError, match=r"file/state cannot take what is offloaded, which needs 14,272 bytes"):
         loops.run(EVERY["adamw"], [OffloadCallback(directory=tmp_path / "file" / "state")])
 
 

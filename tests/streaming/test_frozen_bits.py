@@ -234,7 +234,7 @@ def test_bytes_of_a_frozen_parameter(tmp_path, bits, up, host):
     assert found[1] <= host
 
 
-@pytest.mark.usefixtures("npu")
+@pytest.mark.usefixtures("gapless_device")
 def test_auto_keeps_codes_on_a_device_that_the_exact_base_would_not_fit(tmp_path):
     def model():
         with default_dtype("bfloat16"):
@@ -242,7 +242,7 @@ def test_auto_keeps_codes_on_a_device_that_the_exact_base_would_not_fit(tmp_path
 
     sent = []
     calls = [Calls(on_step_end=lambda **_: sent.append(emu.counters()["h2d_bytes"]))]
-    with emu.capped(36 * 2**20):  # the weights take 49 MiB
+    with emu.capped(emu.release_cache() + 36 * 2**20):  # the weights take 49 MiB
         train(tmp_path, model=hosted(model), callbacks=calls, offload_auto=True, offload_frozen_bits=4, **HALF, **JOB)
     assert sent[-1] - sent[-2] < 2**20
 
