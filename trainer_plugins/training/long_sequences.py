@@ -30,13 +30,6 @@ def serve(trainer: AnyTrainer, patches: Patches) -> None:
         own.set(trainer, _SERVED, LongSequences(trainer, own))
 
 
-def serve_plain_loop(model: Layer, patches: Patches) -> None:
-    """Until `patches` are undone. The loop's own code gets the logits, so only the layers are cut."""
-    own = Patches()  # `patches` may have wrapped the same methods
-    patches.also(own.undo)
-    token_wise.cut_when_long(model, Sizes(room=room.for_passes(None)), own)
-
-
 def serve_evaluations(trainer: AnyTrainer, callback: object) -> None:
     """From now on, for as long as the trainer has the callback. No event tells of an evaluation's beginning."""
     if _ASKERS not in vars(trainer):

@@ -11,12 +11,15 @@ from paddle.nn import Layer
 from trainer_plugins.compat.paddle import collectives
 from trainer_plugins.compat.paddle.collectives import Ranks
 from trainer_plugins.compat.paddle.optimizers import AnyOptimizer
+from trainer_plugins.converters import token_wise
+from trainer_plugins.converters.sizes import Sizes
 from trainer_plugins.foundation.log import logger
+from trainer_plugins.foundation.patches import Patches
+from trainer_plugins.memory import room
 from trainer_plugins.parallel import agreement
 from trainer_plugins.parallel.data_parallel import Parallel, excluded_parameters, refuse_sparse
 from trainer_plugins.planning.compact import EXACT
 from trainer_plugins.planning.placement import Offload, Placement, Sharding, check_level, expanded
-from trainer_plugins.training import long_sequences
 from trainer_plugins.training.run import Change, Run, configure, run_of, undoing_on_error
 
 _DEFAULTS = {"sharding_level": 0, "offload": False, "exclude_layer": None, "sharding_mesh_dim": "dp"}
@@ -94,8 +97,10 @@ def offload(
     with undoing_on_error(optimizer):
         run = configure(optimizer, lambda placement: replace(placement, offload=wanted), model=model)
         run.prepare()
-        if activations:
-            long_sequences.serve_plain_loop(model, run.until_the_end)
+        if activations:  # the loop's own code gets the logits, so only the layers are cut
+            own = Patches()  # the run may have wrapped the same methods
+            run.until_the_end.also(own.undo)
+            token_wise.cut_when_long(model, Sizes(room=room.for_passes(None)), own)
     return model, optimizer
 
 
