@@ -28,12 +28,12 @@ def main() -> None:
         nargs="+",
         default=[],
         metavar="TEXT",
-        help="selects rows of auto_speed, busy and hooks by name",
+        help="selects rows of auto_speed, busy, hooks and limits by name",
     )
     parser.add_argument("--peers", type=Path, default=".venv-peers", help="their environment (default: %(default)s)")
     parser.add_argument("--output", type=Path, default="build/benchmarks", help="default: %(default)s")
     parser.add_argument(
-        "--chart", type=Path, default="docs/chart.png", help="long_sequences.png goes beside it (default: %(default)s)"
+        "--chart", type=Path, default="docs/chart.png", help="the other pictures go beside it (default: %(default)s)"
     )
     args = parser.parse_args()
     if unknown := [name for name in args.suites if name not in SUITES]:
@@ -57,6 +57,8 @@ def main() -> None:
         chart.draw(settings.output, args.chart)
     if "long_sequences" in args.suites:
         chart.draw_long_sequences(settings.output, args.chart.with_name("long_sequences.png"))
+    if "step" in args.suites:
+        chart.draw_step(settings.output / "step_trace.json", args.chart.with_name("step.png"))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from trainer_plugins.compat import names
 from trainer_plugins.compat.trainers import packages
 from trainer_plugins.compat.trainers.packages import Package
 from trainer_plugins.flags import Flags, is_null
+from trainer_plugins.foundation import progress
 from trainer_plugins.planning.placement import check_bucket, check_level
 
 _CALLBACKS = {
@@ -80,6 +81,7 @@ class ArgumentsMixin(Flags):
         if getattr(self, "sharding", "") is None:
             self.sharding = "" if self.auto_dp else self._default_sharding
         check_bucket(self.optimizer_bucket_mb)
+        progress.follow(self)
         offload.from_flags(self)
         if self.offload_optimizer:
             offload.refuse_rivals(self)

@@ -58,3 +58,4 @@ class Flags:
         None, "What --offload_auto may use, such as 20GB. Default: most of what is free."
     )
     offload_frozen_bits: int = _option(None, "Round frozen matrices to 8 or 4 bits, which changes the mathematics.")
+    offload_trace: str = _option(None, "Write one step to this file, as a Chrome trace that Perfetto opens.")

@@ -83,7 +83,7 @@ def test_the_relay_is_left_out_where_it_would_gain_nothing(pins, copied, limit, 
 
 
 def test_every_thread_selects_the_device(tmp_path, monkeypatch):
-    seen, move, helper_ran = {}, disk._move, threading.Event()
+    seen, move, helper_ran = {}, disk.move, threading.Event()
 
     def look(*_):
         seen[threading.current_thread().name.rpartition("_")[0]] = emu.selected_device()
@@ -100,7 +100,7 @@ def test_every_thread_selects_the_device(tmp_path, monkeypatch):
     monkeypatch.setattr(threads, "thread_count", lambda: 2)
     monkeypatch.setattr(threads, "_pool", threads._pool.__wrapped__)
     threads.run(kernel, 1, MIB)
-    monkeypatch.setattr(disk, "_move", lambda *args: (look(), move(*args)))
+    monkeypatch.setattr(disk, "move", lambda *args: (look(), move(*args)))
     loops.run(lambda params: paddle.optimizer.Adam(parameters=params), [OffloadCallback(directory=str(tmp_path))])
     assert seen == {"bare": None, "trainer_plugins_worker": 0, "trainer_plugins": 0, "offload_dir": 0}
 

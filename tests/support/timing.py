@@ -6,6 +6,7 @@ nothing and changes no container, and no callback listens between micro-batches.
 
 import logging
 import math
+import os
 import statistics
 import tempfile
 import threading
@@ -32,6 +33,7 @@ TOKENS = 8192  # of a micro-batch, unless a job names another number
 PRODUCT_SPEED = 1 / 0.126e-9  # elements of weights a second: 130 TFLOP/s with TOKENS
 LINK_SPEED = COLLECTIVE_SPEED = 25e9
 HOST_SPEED = 60e9
+DISK_SPEED = 3e9
 DEVICE_SPEED = 900e9  # bytes that an elementwise operator reads and writes
 ACTIVATION_BYTES = 0.33  # a parameter, with TOKENS
 WARM_UP_STEPS = 2
@@ -92,6 +94,23 @@ def slow_host(speed):
         time.sleep(max(0.0, due - time.perf_counter()))
 
     with mock.patch.object(threads, "run", slowed):
+        yield
+
+
+@contextmanager
+def slow_disk(speed):
+    """Reads and writes share `speed` bytes a second."""
+    lock, free_at = threading.Lock(), 0.0
+
+    def slowed(call, descriptor, buffers, offset):
+        nonlocal free_at
+        start, size = time.perf_counter(), call(descriptor, buffers, offset)
+        with lock:
+            due = free_at = max(free_at, start) + size / speed
+        time.sleep(max(0.0, due - time.perf_counter()))
+        return size
+
+    with mock.patch.multiple(os, preadv=partial(slowed, os.preadv), pwritev=partial(slowed, os.pwritev)):
         yield
 
 

@@ -17,6 +17,7 @@ from trainer_plugins.compat.paddle.scalers import Scaler
 from trainer_plugins.compat.trainers import fleet, trainers
 from trainer_plugins.compat.trainers.trainer_types import AnyTrainer, Arguments, Control, State
 from trainer_plugins.compat.trainers.trainers import TrainerCallback
+from trainer_plugins.foundation import progress
 from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB, Placement
 from trainer_plugins.schedules.order import Order
 from trainer_plugins.streaming import placing
@@ -33,6 +34,7 @@ class StepCallback(TrainerCallback):
     _run: Run | None = None
 
     def on_init_end(self, args: Arguments, state: State, control: Control, **kwargs: object) -> None:
+        progress.follow(args)
         if caller := trainers.calling(state):
             trainers.around_wrapping(caller.owner, partial(wrapping, caller.owner))
 
@@ -55,6 +57,7 @@ class StepCallback(TrainerCallback):
     ) -> None:
         if optimizer is None:
             raise ValueError(f"{type(self).__name__} got no optimizer. Add it to a Trainer, or pass optimizer=.")
+        progress.follow(args)
         self._loop = _known_loop(optimizer, state) or trainers.calling(state)
         if self._loop and ours(self._loop)[:1] == [self]:
             notices.check(args, {callback.flag for callback in ours(self._loop)})

@@ -22,6 +22,7 @@ _BUCKET = "optimizer_bucket_mb"
 _FEATURES = ("offload_optimizer", "flatten_param_grads", "auto_dp")
 _OPTIONS = {  # each one's default, and the flags of which it needs one
     **{name: (default, _FEATURES[:1]) for name, default in IMPLYING_OFFLOAD.items()},
+    "offload_trace": (None, _FEATURES[:1]),
     "offload_update": ("auto", _FEATURES[:1]),
     "auto_dp_sharding_level": (0, _FEATURES[2:]),
     "auto_dp_exclude_layer": (None, _FEATURES[2:]),

@@ -20,6 +20,8 @@ from trainer_plugins.streaming import placing
 from trainer_plugins.training import long_sequences
 from trainer_plugins.training.auto_fit import AutoFit
 from trainer_plugins.training.run import Run, run_of
+from trainer_plugins.training.trace_file import TraceFile
+from trainer_plugins.training.watch import Watch
 
 _RIVALS = ("offload_optim", "tensorwise_offload_optimizer")
 
@@ -42,6 +44,7 @@ class OffloadCallback(StepCallback):
         auto: Whether to measure the first step, and then offload only what the device has no room for.
         device_memory: What `auto` may use of the device, such as "20GB". It implies `auto`.
         frozen_bits: 8 or 4 round the frozen matrices, and so change the mathematics. It implies `parameters`.
+        trace: A file to which one step is written, as a Chrome trace that Perfetto opens.
     """
 
     flag = "offload_optimizer"
@@ -61,7 +64,9 @@ class OffloadCallback(StepCallback):
         auto: bool | None = None,
         device_memory: str | int | None = None,
         frozen_bits: int | None = None,
+        trace: str | os.PathLike[str] | None = None,
     ) -> None:
+        self._trace = trace
         self._auto, self._budget = auto, auto_offload.budget_of(device_memory)
         path = expanded(directory)
         given = {"update": update, "bucket_mb": bucket_mb, "gradients": gradients, "directory": path, "ratio": ratio}
@@ -119,6 +124,7 @@ class OffloadCallback(StepCallback):
             raise ValueError("--offload_auto watches a Trainer's batches. Add the callback to one, or choose flags.")
         if chooser and chooser is not self:  # a flag and its callback act once
             return None
+        trace = _trace_file(args, offloads, loop)
         if chooser and loop and devices.kind() != "cpu":
             run = self._start_auto(args, optimizer, model, loop)
         else:
@@ -131,6 +137,8 @@ class OffloadCallback(StepCallback):
         if run and loop and run.placement.offloads_parameters and run.link.remote:
             for other in trainers.other_models(loop.owner):
                 placing.stream(other, run.link, run.placement)
+        if run and loop and self is (chooser or offloads[-1]):
+            Watch(loop, run, trace)
         return run
 
     def on_step_begin(
@@ -162,6 +170,15 @@ class OffloadCallback(StepCallback):
         if fit and fit.run.loop:
             fit.after_training()
         super().on_train_end(*args, **kwargs)
+
+
+def _trace_file(args: Arguments, offloads: list[OffloadCallback], loop: Caller | None) -> TraceFile | None:
+    paths = [getattr(args, "offload_trace", None), *(callback._trace for callback in offloads)]
+    if not (given := [path for path in paths if path is not None]):
+        return None
+    if loop is None:
+        raise ValueError("--offload_trace (trace) follows a Trainer's steps. Add the callback to one, or leave it out.")
+    return TraceFile(given[-1], args.process_index)
 
 
 def _let_go_if_abandoned(run: Run, *_: object) -> None:

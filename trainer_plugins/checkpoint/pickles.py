@@ -12,7 +12,7 @@ import paddle
 
 from trainer_plugins.compat.paddle import tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
-from trainer_plugins.foundation import dtypes, mapped
+from trainer_plugins.foundation import dtypes, mapped, progress
 from trainer_plugins.hooks import interception
 
 _NAMES = "StructuredToParameterName@@"
@@ -23,11 +23,17 @@ def save(state_dict: Mapping[str, Any], path: Path) -> None:
     """Like Paddle, it writes a flat dict as arrays and a table of names, and any other with a name at each array."""
     is_flat = all(isinstance(value, Tensor) for value in state_dict.values())
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
+    with path.open("wb") as file, progress.bar(progress.SAVING, _bytes_in(state_dict)):
         file.write(pickle.PROTO + bytes([4]))
         names = {_NAMES: {key: value.name for key, value in state_dict.items()}} if is_flat else {}
         _write(file, {**state_dict, **names}, named=not is_flat)
         file.write(pickle.STOP)
+
+
+def _bytes_in(value: object) -> int:
+    if isinstance(value, Mapping):
+        return sum(map(_bytes_in, value.values()))
+    return tensors.size(value) if isinstance(value, Tensor) else 0
 
 
 def _opcodes(value: object) -> bytes:
@@ -61,6 +67,7 @@ def _write_array(file: IO[bytes], tensor: Tensor) -> None:
     file.write(pickle.BINBYTES8 + struct.pack("<Q", tensors.size(tensor)))
     for piece in interception.pieces(tensor):
         file.write(piece.data)
+        progress.advance(piece.nbytes, progress.SAVING)
     file.write(pickle.TUPLE + pickle.BUILD)
 
 

@@ -27,7 +27,7 @@ from trainer_plugins.compat.paddle.optimizers import AnyOptimizer
 from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.compat.trainers import saves, trainers
 from trainer_plugins.compat.trainers.trainer_types import AnyTrainer
-from trainer_plugins.foundation import mapped
+from trainer_plugins.foundation import mapped, progress
 from trainer_plugins.foundation.patches import Patches
 
 Original = Callable[..., Any]
@@ -62,7 +62,7 @@ def writing(trainer: AnyTrainer) -> Iterator[None]:
     flex_checkpoints.save_weights_where_they_are(trainer, patches)
     flex_checkpoints.write_by_piece(patches)
     transposes.in_unified_checkpoints(patches)
-    with patches:
+    with patches, progress.bar(progress.SAVING):
         yield
 
 
@@ -76,7 +76,7 @@ def reading(trainer: AnyTrainer) -> Iterator[None]:
         patches.wrap(_single_card(trainer), "load_state_dict", _load_safetensors)
     loaders.read_safetensors_to_host(patches)
     flex_loading.load_by_tensor(patches)
-    with patches:
+    with patches, progress.bar(progress.RESUMING):
         yield
 
 

@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 
 from trainer_plugins.compat.paddle import tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
-from trainer_plugins.foundation import mapped
+from trainer_plugins.foundation import mapped, progress
 from trainer_plugins.hooks import interception
 from trainer_plugins.memory import filed
 from trainer_plugins.memory.filed import Filed
@@ -46,11 +46,12 @@ def write(path: Path, values: Mapping[str, Tensor], *, bfloat16: str = "U16", la
         header[key] = {"dtype": code, "shape": list(tensor.shape), "data_offsets": [start, size]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with Path(path).open("wb") as file:
+    with Path(path).open("wb") as file, progress.bar(progress.SAVING, size):
         file.write(len(text).to_bytes(8, "little") + text)
         for _, tensor in ordered:
             for piece in interception.pieces(tensor):
                 file.write(piece.data)
+                progress.advance(piece.nbytes, progress.SAVING)
 
 
 def entries(path: str | Path) -> dict[str, Filed | None]:

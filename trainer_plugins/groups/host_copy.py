@@ -11,7 +11,7 @@ import numpy as np
 
 from trainer_plugins.compat.paddle import tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
-from trainer_plugins.foundation import dtypes, host_limits, mapped
+from trainer_plugins.foundation import dtypes, host_limits, mapped, progress
 from trainer_plugins.foundation.log import size_text
 from trainer_plugins.hooks import absence
 from trainer_plugins.memory import filed, host_memory, scratch
@@ -113,6 +113,7 @@ class HostCopy:
         self._await_upload()
         absence.set_blank(self.tensor, blank=False)
         self.edition += 1
+        progress.advance(self.size, progress.RESUMING)
         if self.discards:
             self._note_form()
             self.file(filed.void(self.shape, self.dtype))

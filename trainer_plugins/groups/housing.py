@@ -8,7 +8,7 @@ import numpy as np
 
 from trainer_plugins.compat.paddle import layers, tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
-from trainer_plugins.foundation import host_limits
+from trainer_plugins.foundation import host_limits, progress
 from trainer_plugins.groups import host_copy
 from trainer_plugins.groups.host_copy import UNDECIDED, Codes, HostCopy, Housing
 from trainer_plugins.memory import filed, rounded
@@ -31,6 +31,11 @@ class NotFinite(ValueError):
 
 def arrange(copies: Sequence[HostCopy]) -> None:
     """They have one type and one housing."""
+    _arrange(copies)
+    progress.advance(sum(copy.size for copy in copies), progress.LOADING, progress.QUANTISING)
+
+
+def _arrange(copies: Sequence[HostCopy]) -> None:
     housing = copies[0].housing
     if not housing.is_decided:
         if not any(copy.filed for copy in copies):

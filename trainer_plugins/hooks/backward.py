@@ -48,6 +48,11 @@ def watch() -> None:
     patches.wrap(core.eager, "run_partial_grad", _grad)
 
 
+def around_each(wrapper: Callable[..., Any], patches: Patches) -> None:
+    """Each call of `backward` goes through `wrapper`, until the patches are undone."""
+    patches.wrap(core.eager, "run_backward", wrapper)
+
+
 def current() -> Pass | None:
     """This thread's. `paddle.grad` is none, since it adds to no parameter's gradient."""
     return _thread.current

@@ -87,7 +87,7 @@ class DiskStore(Store):
             size = slot.element_bytes
             parts = [(call, data[: s.length * size], (self._starts[s.block] + s.local) * size) for call, s in moves]
             self._link.meter.disk_bytes += sum(len(part) for _, part, _ in parts)
-            futures.append(thread.submit(_move, file, parts))
+            futures.append(thread.submit(move, file, parts))
         return futures
 
     def _wait(self, futures: list[Future[None]]) -> None:
@@ -102,7 +102,7 @@ class DiskStore(Store):
             ) from error
 
 
-def _move(file: IO[bytes], parts: Sequence[tuple[Callable[..., int], np.ndarray, int]]) -> None:
+def move(file: IO[bytes], parts: Sequence[tuple[Callable[..., int], np.ndarray, int]]) -> None:
     for call, data, offset in parts:
         while len(data):
             done = call(file.fileno(), [data], offset)

@@ -13,7 +13,7 @@ import numpy as np
 from trainer_plugins.compat.native import page_locks
 from trainer_plugins.compat.paddle import tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
-from trainer_plugins.foundation import dtypes, host_limits
+from trainer_plugins.foundation import dtypes, host_limits, progress
 from trainer_plugins.foundation.log import logger
 
 _CACHE_LINE = 64  # a vector that straddles two costs two accesses
@@ -101,8 +101,10 @@ def zeros(lengths: Sequence[int], dtype: str, copied: Copied) -> list[Tensor]:
     memory = _mapping(total)
     if locks:
         addresses = [memory.ctypes.data + start for start in starts]
-        for address, size in zip(addresses, sizes, strict=True):
-            locks.lock(address, size, copied)
+        with progress.bar(progress.PINNING, total):
+            for address, size in zip(addresses, sizes, strict=True):
+                locks.lock(address, size, copied)
+                progress.advance(size, progress.PINNING)
         weakref.finalize(memory, locks.unlock, addresses).atexit = False  # type: ignore[misc]
     parts = (memory[start:][:size].view(dtypes.stored(dtype)) for start, size in zip(starts, sizes, strict=True))
     return [tensors.from_array(part[:length]) for part, length in zip(parts, lengths, strict=True)]

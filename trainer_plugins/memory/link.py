@@ -24,6 +24,11 @@ class Transfer:
     def __init__(self, end: Mark | None, held: object, meter: Meter) -> None:
         self._end, self._held, self._meter = end, held, meter
 
+    @property
+    def end(self) -> Mark | None:
+        """None if there is nothing left to wait for."""
+        return self._end
+
     def wait(self) -> None:
         """Blocks the host until the copies have ended."""
         if self._end is not None:

@@ -9,7 +9,7 @@ import paddle
 from trainer_plugins.compat.paddle import devices, tensors
 from trainer_plugins.compat.paddle.slots import Slot
 from trainer_plugins.compat.paddle.tensors import Tensor, shaped
-from trainer_plugins.foundation import dtypes, mapped
+from trainer_plugins.foundation import dtypes, mapped, progress
 from trainer_plugins.memory.columns import Column
 from trainer_plugins.memory.link import Link
 from trainer_plugins.memory.stores import Store
@@ -45,6 +45,7 @@ class State:
                 for span in self._pieces(param):
                     self.store.values(slot.name, self._link).write(span, _first_value(slot, span, value, weights))
                     mapped.forget_pages()
+                    progress.advance(span.length * slot.width * dtypes.itemsize(slot.dtype), progress.LOADING_STATE)
         self.exists[param] = self._written[param] = True
 
     def small(self, param: int, slot: Slot) -> Tensor:

@@ -173,7 +173,15 @@ def _update_seconds(lane: LanePlan, speeds: Speeds) -> float:
     on_disk = 2 * (lane.state_bytes + weights * traits.streamed) * (traits.state_tier is Tier.DISK) / speeds.disk
     if not lane.host_update:
         return max((lane.state_bytes + gradients * bool(traits.host_sum)) / speeds.link, on_disk)
-    reads_weights = traits.dtype not in dtypes.HALF or (traits.streamed and traits.state_bits < 32)
-    moved = gradients + weights * (1 + reads_weights) + 2 * lane.state_bytes
-    down = 0 if traits.streamed else gradients * (not traits.host_sum) + weights * reads_weights
-    return max(moved / speeds.host, max(down, weights * (not traits.streamed)) / speeds.link, on_disk)
+    down = 0 if traits.streamed else gradients * (not traits.host_sum) + weights * _reads_weights(lane)
+    return max(host_update_bytes(lane) / speeds.host, max(down, weights * (not traits.streamed)) / speeds.link, on_disk)
+
+
+def host_update_bytes(lane: LanePlan) -> float:
+    """What its kernel reads and writes."""
+    weights = _weight_bytes(lane) / lane.layout.ranks
+    return _update_gradient_bytes(lane) + weights * (1 + _reads_weights(lane)) + 2 * lane.state_bytes
+
+
+def _reads_weights(lane: LanePlan) -> bool:
+    return lane.traits.dtype not in dtypes.HALF or (lane.traits.streamed and lane.traits.state_bits < EXACT)

@@ -5,6 +5,7 @@ from functools import partial
 
 from trainer_plugins.compat.paddle import collectives, grads, tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.foundation import progress
 from trainer_plugins.gradients.flat_gradients import FlatGradients
 from trainer_plugins.gradients.gradients import Expected, Gradients
 from trainer_plugins.gradients.host_sums import HostSums
@@ -67,7 +68,8 @@ class Assembly:
                     self._weights[planned] = self._weights_of(planned)
             if self._schedule and self.residency and self._sharded:
                 weight_places.shard(blueprint, self.residency, self._sharded, self._schedule)
-            self.lanes = [self._lane(planned) for planned in plan.lanes]
+            with progress.bar(progress.PINNING):
+                self.lanes = [self._lane(planned) for planned in plan.lanes]
             self.updates = [self._update(*pair) for pair in zip(plan.lanes, self.lanes, strict=True)]
         except BaseException:
             self.release()

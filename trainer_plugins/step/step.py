@@ -9,7 +9,7 @@ from trainer_plugins.access.state_access import StateAccess
 from trainer_plugins.compat.paddle import devices, grads, meshes, scalers
 from trainer_plugins.compat.paddle.slots import Slot, StateTables
 from trainer_plugins.compat.paddle.tensors import Tensor, local, number
-from trainer_plugins.foundation import dtypes
+from trainer_plugins.foundation import dtypes, progress
 from trainer_plugins.memory import host_memory
 from trainer_plugins.memory.link import Link
 from trainer_plugins.parallel.exchange import Edited
@@ -131,6 +131,7 @@ class Step:
         if self.exchange.sharded:
             self._load_job.before_change()
 
+    @progress.bar(progress.LOADING_STATE)
     def load_state(self, *, consumes: bool = False) -> None:
         """Replaces the lanes' state by what the optimizer's tables hold, and leaves views of it in the tables."""
         self.link.worker.finish()

@@ -10,6 +10,7 @@ from paddle.nn import Layer
 from trainer_plugins.compat import versions
 from trainer_plugins.compat.paddle import callers, devices, layers, tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.foundation import progress
 from trainer_plugins.groups.group import Group
 from trainer_plugins.groups.host_copy import HostCopy
 from trainer_plugins.hooks import absence, interception
@@ -98,6 +99,7 @@ class Construction:
             raise placing.too_large(name, layers.declared_size(kwargs["shape"], kwargs["dtype"])) from error
         if _streams(param) and not is_recurrent:
             self._count += 1
+            progress.advance(tensors.size(param), progress.BUILDING)
             discards = self._discards(self._count, param)
             self._latest.append(placing.add_to_host(self._residency, param, self._link, discards=discards))
             if copy := self._residency.groups.host_copy(param):

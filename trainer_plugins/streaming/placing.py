@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager
 
 from paddle.nn import Layer
 
@@ -9,6 +10,7 @@ from trainer_plugins.compat import versions
 from trainer_plugins.compat.native import references
 from trainer_plugins.compat.paddle import buffers, devices, layers
 from trainer_plugins.compat.paddle.tensors import Tensor
+from trainer_plugins.foundation import progress
 from trainer_plugins.foundation.log import size_text
 from trainer_plugins.groups import housing
 from trainer_plugins.groups.group import Group
@@ -49,7 +51,8 @@ def stream(model: Layer, link: Link, placement: Placement) -> None:
     matrices = [param for param in model.parameters() if param.ndim > 1 and id(param) not in viewed]
     residency = to_host(model, matrices, link)
     house(model, matrices, housing.for_frozen(placement.directory), unless_rounded=True)
-    residency.regroup(placement.group_bytes)
+    with _progress(residency):
+        residency.regroup(placement.group_bytes)
 
 
 def house(model: Layer, params: Iterable[Tensor], wanted: Housing, *, unless_rounded: bool = False) -> None:
@@ -70,10 +73,17 @@ def announce(model: Layer, directory: str | None) -> None:
 def regroup(model: Layer, group_bytes: int) -> None:
     try:
         if residency := residency_of(model):
-            residency.regroup(group_bytes)
+            with _progress(residency):
+                residency.regroup(group_bytes)
     except housing.NotFinite as error:
         paths = {id(param): path for path, param in model.named_parameters()}
         raise housing.NotFinite(error.copy, paths.get(id(error.copy.tensor), error.copy.tensor.name)) from None
+
+
+def _progress(residency: Residency) -> AbstractContextManager[None]:
+    copies = residency.groups.host_copies()
+    rounds = any(copy.housing.rounding and not copy.codes for copy in copies)
+    return progress.bar(progress.QUANTISING if rounds else progress.LOADING, sum(copy.size for copy in copies))
 
 
 def viewed_parameters(params: Iterable[Tensor], model: Layer | None) -> list[Tensor]:

@@ -23,7 +23,7 @@ from trainer_plugins.checkpoint import deferred, flex_loading
 from trainer_plugins.compat import names, versions
 from trainer_plugins.compat.paddle import beginnings, buffers, tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
-from trainer_plugins.foundation import dtypes
+from trainer_plugins.foundation import dtypes, progress
 from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.hooks import absence, interception
 from trainer_plugins.memory.filed import Filed
@@ -75,7 +75,7 @@ class _Attempt:
         self._patches = Patches()
 
     def run(self, call: Callable[[], Layer]) -> Layer:
-        with self._patches, self._constructions.using(self.construction):
+        with self._patches, self._constructions.using(self.construction), progress.bar(progress.BUILDING):
             self._patches.wrap_in_class(self._models.PretrainedModel, names.FILE_FINDER, self._find_files)
             model = call()
         self._before_weights()
