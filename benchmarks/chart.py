@@ -1,10 +1,11 @@
-"""Draws the README's chart from the results of three suites, and the chart of long sequences from its own."""
+"""Draws the README's chart from the results of three suites, and the other pictures from a suite each."""
 
 import json
 import statistics
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
 SUITES = ("capacity", "offload", "compact")
 OURS, OTHERS = "#1f6fb4", "#9aa0a6"
@@ -19,6 +20,18 @@ RIVALS = {
     "DeepSpeedCPUAdam": "DeepSpeed",
     "DeepSpeed's norm, scale, step and cast": "DeepSpeed",
     "DeepSpeed with scale and cast folded in": "DeepSpeed, folded",
+}
+
+
+STEP_ROWS = ("uploads", "compute", "downloads", "update", "disk")
+STEP_COLORS = {
+    "forward": ("#8fc1e8", "forward pass"),
+    "backward": (OURS, "backward pass"),
+    "weights": ("#e8912d", "weights"),
+    "activations": ("#57a773", "activations"),
+    "gradients": ("#c8453b", "gradients"),
+    "norms": ("#c7a8dc", "norms"),
+    "state": ("#7b4ea3", "optimizer"),
 }
 
 
@@ -81,5 +94,33 @@ def draw_long_sequences(results: Path, target: Path) -> None:
     axes.margins(y=0.12)
     axes.set_ylim(bottom=0)
     axes.legend(frameon=False, loc="upper left")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(target, dpi=110)
+
+
+def draw_step(trace: Path, target: Path) -> None:
+    """From a file of `--offload_trace`."""
+    spans = [event for event in json.loads(trace.read_text())["traceEvents"] if event["ph"] == "X"]
+    length = max(span["ts"] + span["dur"] for span in spans) / 100
+    rows = [row for row in STEP_ROWS if any(span["cat"] == row for span in spans)]
+    figure = Figure(figsize=(11, 3.2), layout="constrained")
+    axes, legend = figure.subplots(), {}
+    for span in (span for span in spans if span["cat"] in rows):
+        color, label = STEP_COLORS.get(span["name"], (OTHERS, "other"))
+        legend[label] = color
+        edge = {"edgecolor": "white", "linewidth": 0.6 if span["dur"] > 0.7 * length else 0}
+        axes.barh(rows.index(span["cat"]), span["dur"] / length, 0.7, span["ts"] / length, color=color, **edge)
+    labels = [label for _, label in (*STEP_COLORS.values(), (OTHERS, "other")) if label in legend]
+    handles = [Patch(color=legend[label], label=label) for label in labels]
+    figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
+    axes.set_title(
+        "Simulation: one step of a Llama with --offload_parameters --offload_activations --recompute\n"
+        "(drawn from --offload_trace on the timed emulated accelerator; the update is that of the step before)",
+        fontsize=11,
+    )
+    axes.set_yticks(range(len(rows)), rows)
+    axes.set_xlim(0, 100)
+    axes.set_xlabel("Per cent of the step")
+    axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(target, dpi=110)

@@ -41,7 +41,7 @@ def follow_the_advice(flags: dict[str, Any], **job: Any) -> dict[str, Any]:
 
 
 def samples_a_second(
-    flags: dict[str, Any], stretch: int, tokens: int, layers: int = 8, lora: bool = False, timed_steps: int = 2
+    flags: dict[str, Any], stretch: int, tokens: int, layers: int = 8, lora: bool = False, timed_steps: int = 1
 ) -> dict[str, float]:
     """Of the steps after the watched one, with their busy share by the device's own books.
 
@@ -49,7 +49,7 @@ def samples_a_second(
     """
 
     def begin(state: Any, **_: object) -> None:
-        if state.global_step == SETTLING_STEPS - 2:  # whether to split an update follows from the step before
+        if state.global_step == SETTLING_STEPS - 1:  # whether to split an update follows from the step before
             timed.enter_context(timing.reference_speeds(stretch, tokens * settings["per_device_train_batch_size"]))
             timed.enter_context(timing.slow_disk(timing.DISK_SPEED / stretch))
 

@@ -8,62 +8,38 @@ from benchmarks.settings import Settings
 
 TOLERANCE = 0.15  # of the gain
 MIB = 2**20
-OFFLOADED = {"offload_optimizer": True}
+OFFLOADED, STREAMED = {"offload_optimizer": True}, {"offload_parameters": True}
+ACCUMULATED = OFFLOADED | {"gradient_accumulation_steps": 8}
 
 
 class Job(NamedTuple):
     name: str
     cause: str  # that it is built to have
-    cap: int | None  # with one, the job does not fit whole
-    options: dict[str, Any]
+    flags: dict[str, Any]
+    tokens: int  # of a micro-batch
+    stretch: int
+    cap: int | None = 16 * MIB  # with one, the job does not fit whole
+    lora: bool = False
+    timed_steps: int = 1
 
 
 # The speeds are the reference job's. They are stretched until a step lasts about 3 s, beside which real Python is
 # small. Where Python is to be the limit it is the real one, and they are stretched less.
 JOBS = [
-    Job(
-        "recompute, 32,768 tokens",
-        "the card",
-        16 * MIB,
-        {"flags": OFFLOADED | {"recompute": True}, "tokens": 32768, "stretch": 750},
-    ),
-    Job(
-        "LoRA on a streamed base, 512 tokens",
-        "the link",
-        3 * MIB,
-        {"flags": {"offload_parameters": True}, "lora": True, "tokens": 512, "stretch": 12000},
-    ),
-    Job(
-        "state in RAM, 2,048 tokens",
-        "the host's update",
-        16 * MIB,
-        {"flags": OFFLOADED, "tokens": 2048, "stretch": 2500},
-    ),
-    Job(
-        "state on the disk, 16,384 tokens",
-        "the disk",
-        16 * MIB,
-        {"flags": {"offload_dir": True}, "tokens": 16384, "stretch": 300},
-    ),
-    Job(
-        "8 small micro-batches",
-        "Python",
-        24 * MIB,
-        {"flags": OFFLOADED | {"gradient_accumulation_steps": 8}, "tokens": 8192, "stretch": 15, "timed_steps": 7},
-    ),
-    Job(
-        "state in RAM that the card has room for",
-        "the host's update",
-        None,
-        {"flags": OFFLOADED, "tokens": 4096, "stretch": 2500},
-    ),
+    Job("recompute, 32,768 tokens", "the card", OFFLOADED | {"recompute": True}, 32768, 750),
+    Job("LoRA on a streamed base, 512 tokens", "the link", STREAMED, 512, 12000, cap=3 * MIB, lora=True),
+    Job("state in RAM, 2,048 tokens", "the host's update", OFFLOADED, 2048, 2500),
+    Job("state on the disk, 16,384 tokens", "the disk", {"offload_dir": True}, 16384, 200),
+    Job("8 small micro-batches", "Python", ACCUMULATED, 8192, 10, cap=24 * MIB, timed_steps=7),
+    Job("state in RAM that the card has room for", "the host's update", OFFLOADED, 4096, 1800, cap=None),
 ]
 
 
 def run(settings: Settings) -> Table:
     table = Table("Simulation: what limits a job")
     for job in (job for job in JOBS if settings.selects(job.name)):
-        found = emulated.call("watched_job:follow_the_advice", settings.output / "limits.log", job.cap, **job.options)
+        options = {name: value for name, value in job._asdict().items() if name not in ("name", "cause")}
+        found = emulated.call("watched_job:follow_the_advice", settings.output / "limits.log", **options)
         real = found["after"] and found["after"]["speed"] / found["before"]["speed"]
         is_met = found["cause"] == job.cause and real and abs(found["gain"] / real - 1) <= TOLERANCE
         table.rows.append(

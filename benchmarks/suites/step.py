@@ -13,7 +13,7 @@ STREAMED = {"offload_parameters": True, "offload_activations": True, "recompute"
 def run(settings: Settings) -> Table:
     trace = settings.output / "step_trace.json"
     job = {"flags": STREAMED | {"offload_trace": str(trace)}, "tokens": 16384, "stretch": 1500, "layers": 6}
-    emulated.call("watched_job:samples_a_second", settings.output / "step.log", timed_steps=1, **job)
+    emulated.call("watched_job:samples_a_second", settings.output / "step.log", **job)
     busy: Counter[str] = Counter()
     for event in json.loads(trace.read_text())["traceEvents"]:
         busy[event.get("cat")] += event.get("dur", 0)

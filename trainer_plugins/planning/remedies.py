@@ -59,8 +59,12 @@ def _with_less_offloaded(job: Job) -> Iterator[Remedy]:
             factors=gone | {(row, ACTIVATIONS): 1 for row in _LINK},
         )
     if 0 < stored.disk < job.host_room:
-        words = "remove --offload_dir, since the RAM has room"
-        yield Remedy(words=words, flags={"offload_dir": None}, factors={(Row.DISK, None): 0})
+        flag = "--offload_parameters" if offload.parameters else "--offload_optimizer"
+        yield Remedy(
+            words=f"{flag} without --offload_dir, since the RAM has room",
+            flags={"offload_optimizer": True, "offload_dir": None},
+            factors={(Row.DISK, None): 0},
+        )
 
 
 def _without_recompute(job: Job) -> Iterator[Remedy]:

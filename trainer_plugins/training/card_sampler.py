@@ -64,8 +64,8 @@ class CardSampler:
             if now - then < _LONG_GAP_SECONDS:
                 self._show(found, (then + now) / 2)
             else:
-                # `item`, `to_tensor` and `synchronize` keep the interpreter lock until the card has caught up. So it
-                # has been at work until now, unless it had copies to wait for.
+                # `to_tensor` and `set_value` keep the interpreter lock until the card has caught up. So it has been at
+                # work until now, unless it had copies to wait for.
                 self._show(found, now)
                 if self._copied() > copied + 1:
                     self._spans.append(Span(Row.UNSEEN, "another thread kept the interpreter lock", then, now))

@@ -8,8 +8,11 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any
 
-from trainer_plugins.compat.paddle import devices
+import paddle
+
+from trainer_plugins.compat.paddle import devices, streams, tensors
 from trainer_plugins.compat.paddle.streams import Mark
+from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.hooks import backward
 from trainer_plugins.kernels import threads
@@ -54,6 +57,8 @@ class Recording:
             patches.wrap_in_class(Transfer, "precede_compute", self._precede_compute)
             patches.wrap_in_class(Link, "upload", partial(_copy, sampler, Row.UPLOADS))
             patches.wrap_in_class(Link, "download", partial(_copy, sampler, Row.DOWNLOADS))
+            patches.wrap_in_class(Tensor, "item", self._item)
+            patches.wrap(paddle.device, "synchronize", self._synchronize)
             sampler.job.add_done_callback(lambda _: None if goes_on() else patches.undo())
 
     def begin_update(self) -> None:
@@ -88,6 +93,24 @@ class Recording:
             self._put_point(awaits_copy=True)
         original(transfer)
         self._put_point()
+
+    def _item(self, original: Original, tensor: Tensor, *args: Any) -> Any:
+        if tensors.has_memory(tensor) and not tensors.on_host(tensor):
+            self._let_the_card_catch_up()
+        return original(tensor, *args)
+
+    def _synchronize(self, original: Original, *args: Any, **kwargs: Any) -> None:
+        self._let_the_card_catch_up()
+        original(*args, **kwargs)
+
+    def _let_the_card_catch_up(self) -> None:
+        """Paddle is about to wait for that with the interpreter lock, which would stop the sampler.
+
+        The trainers take each loss's `item`. A class of tensors that is made meanwhile keeps our wrapper for good.
+        """
+        if self._sampler and not self._sampler.job.done() and (mark := self._link.mark()):
+            with self._span(Row.PYTHON_WAITS, "card"):
+                streams.wait_for(mark.event)
 
     def _kernel(self, original: Original, function: Original, *args: Any) -> None:
         self._work(Row.UPDATE, _KERNELS.get(function.__name__, STATE), original, function, *args)
