@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from trainer_plugins.foundation import dtypes
 from trainer_plugins.planning import durations, footprint, planner, rounding
 from trainer_plugins.planning.compact import EXACT
 from trainer_plugins.planning.durations import Speeds
+from trainer_plugins.planning.placement import Offload
 from trainer_plugins.planning.planner import Plan, Tier
 from trainer_plugins.planning.timeline import ACTIVATIONS, STATE, WEIGHTS, Row
 
@@ -24,6 +24,7 @@ class Job(NamedTuple):
     device_room: int  # the bytes that are free at the peak
     passes_bytes: int  # what the peak has beyond that which lasts from step to step
     host_room: int
+    other_streamed_bytes: int  # that come up in a pass and are not in the plan: large buffers, and a second model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,16 +42,19 @@ class Remedy:
 
 def remedies(job: Job) -> list[Remedy]:
     """Of two that gain alike, the earlier is the better."""
-    return [*_with_less_offloaded(job), *_without_recompute(job), _with_larger_steps(job), *_rounding(job.plan)]
+    offload = job.plan.placement.offload
+    assert offload
+    exact = [*_with_less_offloaded(job, offload), *_without_recompute(job, offload), _with_larger_steps(job)]
+    return [*exact, *_with_compact_state(job.plan, offload), *_with_rounded_base(job, offload)]
 
 
-def _with_less_offloaded(job: Job) -> Iterator[Remedy]:
-    plan, offload = job.plan, job.plan.placement.offload
-    if job.is_automatic or offload is None:
+def _with_less_offloaded(job: Job, offload: Offload) -> Iterator[Remedy]:
+    if job.is_automatic:
         return
-    stored = footprint.stored(plan)
+    stored = footprint.stored(job.plan)
+    away = stored.host + stored.disk + job.other_streamed_bytes
     # How much the activations would take is not known, so they stay where they are.
-    if stored.host + stored.disk < job.device_room and offload.state_bits == EXACT and not offload.frozen_bits:
+    if away < job.device_room and offload.state_bits == EXACT and not offload.frozen_bits:
         gone = {(row, None): 0.0 for row in (*_LINK, Row.UPDATE, Row.DISK)}
         yield Remedy(
             words="offload no weights, gradients or state, since the card has room for them",
@@ -67,9 +71,9 @@ def _with_less_offloaded(job: Job) -> Iterator[Remedy]:
         )
 
 
-def _without_recompute(job: Job) -> Iterator[Remedy]:
+def _without_recompute(job: Job, offload: Offload) -> Iterator[Remedy]:
     """Offloaded activations would grow by an unknown factor."""
-    if job.recompute and not (job.plan.placement.offload and job.plan.placement.offload.activations):
+    if job.recompute and not offload.activations:
         words = "remove --recompute, if the activations then fit on the card"
         yield Remedy(words=words, flags={"recompute": False}, drops_recompute=True)
 
@@ -91,41 +95,43 @@ def _with_larger_steps(job: Job) -> Remedy:
     return Remedy(words=f"--gradient_accumulation_steps {count}", flags=flags, samples=2, passes=2)
 
 
-def _rounding(plan: Plan) -> Iterator[Remedy]:
-    if (offload := plan.placement.offload) is None:
+def _with_compact_state(plan: Plan, offload: Offload) -> Iterator[Remedy]:
+    """In RAM, 8 bits are hardly faster than 16: their loop has more arithmetic."""
+    lacks_kernel = any(spec.update.why_no_kernel or spec.update.why_exact for spec in plan.specs if spec.gradient)
+    if offload.state_bits != EXACT or offload.update == "device" or lacks_kernel:
         return
-    must_be_exact = any(spec.update.why_no_kernel or spec.update.why_exact for spec in plan.specs if spec.gradient)
-    if offload.state_bits == EXACT and offload.update != "device" and not must_be_exact:
-        # In RAM, 8 bits are hardly faster than 16: their loop has more arithmetic.
-        in_ram = planner.plan(plan.specs, replace(plan.placement, offload=replace(offload, state_bits=16)))
-        bits = 8 if any(lane.traits.state_tier is Tier.DISK for lane in plan.lanes) else 16
-        compact = planner.plan(plan.specs, replace(plan.placement, offload=replace(offload, state_bits=bits)))
-        if _state_bytes(compact) < _state_bytes(plan):
-            factors: dict[tuple[Row, str | None], float] = {
-                (Row.UPDATE, STATE): _update_bytes(in_ram) / _update_bytes(plan),
-                (Row.DISK, STATE): _state_bytes(compact) / _state_bytes(plan),
-            }
-            words = f"--offload_state_bits {bits} {_ROUNDS}"
-            yield Remedy(words=words, flags={"offload_state_bits": bits}, factors=factors)
-    if offload.parameters and not offload.frozen_bits and (now := footprint.streamed_bytes(plan)):
-        for bits in rounding.BITS:
-            yield from _with_rounded_base(
-                planner.plan(plan.specs, replace(plan.placement, offload=replace(offload, frozen_bits=bits))), bits, now
+    bits = 8 if any(lane.traits.state_tier is Tier.DISK for lane in plan.lanes) else 16
+    compact = _planned(plan, replace(offload, state_bits=bits))
+    if _state_bytes(compact) < _state_bytes(plan):
+        update = _update_bytes(_planned(plan, replace(offload, state_bits=16))) / _update_bytes(plan)
+        yield Remedy(
+            words=f"--offload_state_bits {bits} {_ROUNDS}",
+            flags={"offload_state_bits": bits},
+            factors={(Row.UPDATE, STATE): update, (Row.DISK, STATE): _state_bytes(compact) / _state_bytes(plan)},
+        )
+
+
+def _with_rounded_base(job: Job, offload: Offload) -> Iterator[Remedy]:
+    """The card's own memory is taken to be as many times faster than the link as a typical card's."""
+    before, typical = footprint.streamed_bytes(job.plan), Speeds()
+    for bits in rounding.BITS if before and not offload.frozen_bits else ():
+        rounded = _planned(job.plan, replace(offload, frozen_bits=bits))
+        if specs := [spec for lane in rounded.frozen if lane.traits.frozen_bits for spec in lane.specs]:
+            after, others = footprint.streamed_bytes(rounded), job.other_streamed_bytes
+            moved = sum(spec.weight_bytes for spec in specs) / 2 * rounding.OPERATOR_BYTES[bits]
+            yield Remedy(
+                words=f"--offload_frozen_bits {bits} {_ROUNDS}",
+                flags={"offload_frozen_bits": bits},
+                factors={
+                    (Row.UPLOADS, WEIGHTS): (after + others) / (before + others),
+                    (Row.DISK, WEIGHTS): after / before,
+                },
+                expanding=moved / typical.device / ((before + others) / typical.link),
             )
 
 
-def _with_rounded_base(rounded: Plan, bits: int, streamed_now: int) -> Iterator[Remedy]:
-    """The card's own memory is taken to be as many times faster than the link as a typical card's."""
-    specs = [spec for lane in rounded.frozen if lane.traits.frozen_bits for spec in lane.specs]
-    if specs:
-        share, typical = footprint.streamed_bytes(rounded) / streamed_now, Speeds()
-        moved = sum(spec.size * dtypes.itemsize(spec.dtype) / 2 for spec in specs) * rounding.OPERATOR_BYTES[bits]
-        yield Remedy(
-            words=f"--offload_frozen_bits {bits} {_ROUNDS}",
-            flags={"offload_frozen_bits": bits},
-            factors={(Row.UPLOADS, WEIGHTS): share, (Row.DISK, WEIGHTS): share},
-            expanding=moved / streamed_now * typical.link / typical.device,
-        )
+def _planned(plan: Plan, offload: Offload) -> Plan:
+    return planner.plan(plan.specs, replace(plan.placement, offload=offload))
 
 
 def _state_bytes(plan: Plan) -> int:

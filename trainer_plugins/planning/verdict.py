@@ -20,6 +20,7 @@ WORTH_IT = 1.05
 SHORTEST_SECONDS = 0.05  # the card is looked at every millisecond
 MOST_UNSEEN = 0.2
 _MOMENTS = 50_000
+_NO_CHANGE = Remedy(words="", flags={})
 _BESIDE = (Row.UPLOADS, Row.DOWNLOADS, Row.UPDATE, Row.DISK)
 
 
@@ -105,8 +106,17 @@ class _Moments:
     def share_after(self, remedy: Remedy, phase: str) -> float:
         """See Note [Estimating a change]."""
         inside = self.during(Row.PHASE, phase)
+        before, after = self._loads(_NO_CHANGE, phase), self._loads(remedy, phase)
+        others, new_others = (sum(loads) - max(loads) for loads in (before, after))
+        rest = inside.mean() - max(before)
+        explained = min(rest, others)  # the remainder stays as it is
+        found = max(after) + (rest - explained) + (explained * new_others / others if explained > 0 else 0)
+        return float(found * (1 if phase == STEP else remedy.passes))
+
+    def _loads(self, remedy: Remedy, phase: str) -> list[float]:
+        """Of the passes, and of each row that works beside them."""
+        inside = self.during(Row.PHASE, phase)
         card, python = (self.card & inside).mean(), (self._python & inside).mean()
-        before = [max(card, python), *((self.during(row) & inside).mean() for row in _BESIDE)]
         if remedy.drops_recompute and phase == BACKWARD:
             # The forward pass is what is repeated, and it is at most half of such a backward pass.
             forward = self.during(Row.PHASE, FORWARD)
@@ -114,16 +124,15 @@ class _Moments:
             python -= min(python / 2, (self._python & forward).mean())
         if phase != STEP:
             card = card * remedy.tokens + remedy.expanding * (self.during(Row.UPLOADS, WEIGHTS) & inside).mean()
-        after = [max(card, python), *(self._load_after(remedy, row, inside) for row in _BESIDE)]
-        others, new_others = (sum(loads) - max(loads) for loads in (before, after))
-        rest = inside.mean() - max(before)
-        # What the others cannot account for stays as it is.
-        explained = min(rest, others)
-        found = max(after) + (rest - explained) + (explained * new_others / others if explained > 0 else 0)
-        return float(found * (1 if phase == STEP else remedy.passes))
+        beside = []
+        for row in _BESIDE:
+            own = self.during(Row.PYTHON_WAITS, row.value)  # what Python's own thread does cannot overlap Python
+            python += self._load(remedy, row, inside & own)
+            beside.append(self._load(remedy, row, inside & ~own))
+        return [max(card, python), *beside]
 
-    def _load_after(self, remedy: Remedy, row: Row, inside: np.ndarray) -> float:
+    def _load(self, remedy: Remedy, row: Row, moments: np.ndarray) -> float:
         usual = remedy.factors.get((row, None), 1)
         return sum(
-            (mask & inside).mean() * remedy.factors.get((row, name), usual) for name, mask in self._masks[row].items()
+            (mask & moments).mean() * remedy.factors.get((row, name), usual) for name, mask in self._masks[row].items()
         )

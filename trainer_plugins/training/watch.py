@@ -5,12 +5,14 @@ from typing import Any
 
 from trainer_plugins.compat.paddle import collectives, devices
 from trainer_plugins.compat.paddle.callers import Caller
+from trainer_plugins.compat.trainers import trainers
 from trainer_plugins.foundation import host_limits
 from trainer_plugins.foundation.log import logger
 from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.planning import verdict
 from trainer_plugins.planning.remedies import Job, remedies
 from trainer_plugins.planning.timeline import Timeline
+from trainer_plugins.streaming import placing
 from trainer_plugins.training.recording import Recording
 from trainer_plugins.training.run import Run
 from trainer_plugins.training.trace_file import TraceFile
@@ -100,8 +102,13 @@ class Watch:
 
     def _job(self) -> Job:
         run, args, peak = self._run, self._loop.owner.args, devices.peak_bytes()
+        plan, trainer = run.current_blueprint().plan, self._loop.owner
+        planned = {spec.name for spec in plan.specs}
+        copies = [
+            copy for model in (trainer.model, *trainers.other_models(trainer)) for copy in placing.host_copies(model)
+        ]
         return Job(
-            plan=run.current_blueprint().plan,
+            plan=plan,
             batch_size=args.per_device_train_batch_size,
             micro_batches=args.gradient_accumulation_steps,
             recompute=bool(getattr(args, "recompute", False)),
@@ -109,6 +116,7 @@ class Watch:
             device_room=(run.placement.room or 0) - peak,
             passes_bytes=peak - devices.live_bytes(),
             host_room=host_limits.memory().available // host_limits.local_ranks(),
+            other_streamed_bytes=sum(copy.size for copy in copies if copy.tensor.name not in planned),
         )
 
     def _close(self) -> None:
