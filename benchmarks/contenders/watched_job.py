@@ -48,7 +48,7 @@ def samples_a_second(
     """
 
     def begin(state: Any, **_: object) -> None:
-        if state.global_step == SETTLING_STEPS - 1:  # whether to split an update follows from the step before
+        if state.global_step == first_timed:
             timed.enter_context(timing.reference_speeds(stretch, tokens * settings["per_device_train_batch_size"]))
             timed.enter_context(timing.slow_disk(timing.DISK_SPEED / stretch))
 
@@ -56,6 +56,8 @@ def samples_a_second(
         if state.global_step > SETTLING_STEPS + 1:  # the next step's beginning has ended the watch
             ends.append((emu.idle_at(), emu.counters()["product_nanoseconds"] / 1e9))
 
+    # Whether to split the update of streamed weights follows from the earlier steps, so those are timed too.
+    first_timed = 1 if flags.get("offload_parameters") and not lora else SETTLING_STEPS - 1
     paddle.set_device("npu")
     ends: list[tuple[float, float]] = []
     with tempfile.TemporaryDirectory() as folder, ExitStack() as timed:

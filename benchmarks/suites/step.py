@@ -12,7 +12,7 @@ STREAMED = {"offload_parameters": True, "offload_activations": True, "recompute"
 
 def run(settings: Settings) -> Table:
     trace = settings.output / "step_trace.json"
-    job = {"flags": STREAMED | {"offload_trace": str(trace)}, "tokens": 16384, "stretch": 1500, "layers": 6}
+    job = {"flags": STREAMED | {"offload_trace": str(trace)}, "tokens": 12288, "stretch": 2500, "layers": 6}
     emulated.call("watched_job:samples_a_second", settings.output / "step.log", **job)
     busy: Counter[str] = Counter()
     for event in json.loads(trace.read_text())["traceEvents"]:
