@@ -60,7 +60,7 @@ DISK = step(1, 1, 8, computing(0, 2), (Row.DISK, "state", 2, 10), *updating(2, 7
         (CARD, changes(recompute=True), Cause.CARD, 0.96, {"recompute": False}, 10 / 7.6),
         (UPDATE, changes(), Cause.UPDATE, 0.3, {"per_device_train_batch_size": 8}, 20 / 13),
         (UPDATE, changes(device_room=1), Cause.UPDATE, 0.3, {"gradient_accumulation_steps": 2}, 20 / 13),
-        (UPDATE, changes(device_room=GIB), Cause.UPDATE, 0.3, {"offload_optimizer": False}, 10 / 3),
+        (UPDATE, changes(device_room=GIB), Cause.UPDATE, 0.3, {"offload_optimizer": False}, 10 / (3 + 7 / 15)),
         (PYTHON, changes(), Cause.PYTHON, 0.3, {"per_device_train_batch_size": 8}, 2),
         (LINK, changes(STREAMED, FROZEN), Cause.LINK, 0.05, {"offload_frozen_bits": 4}, 16 / 4.5),
         (DISK, changes(ON_DISK), Cause.DISK, 0.2, {"offload_state_bits": 8}, 10 / (2 + 5 * 20 / 28)),  # the kernels

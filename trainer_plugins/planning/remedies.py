@@ -37,6 +37,7 @@ class Remedy:
     passes: float = 1  # and the number of its passes
     tokens: float = 1  # and the tokens of a pass
     drops_recompute: bool = False
+    updates_on_card: bool = False
     expanding: float = 0  # the seconds that the card gains for each second in which weights now come up
 
 
@@ -61,6 +62,7 @@ def _with_less_offloaded(job: Job, offload: Offload) -> Iterator[Remedy]:
             flags={"offload_optimizer": False, "offload_gradients": False, "offload_parameters": False}
             | {"offload_dir": None},
             factors=gone | {(row, ACTIVATIONS): 1 for row in _LINK},
+            updates_on_card=True,
         )
     if 0 < stored.disk < job.host_room:
         flag = "--offload_parameters" if offload.parameters else "--offload_optimizer"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
-FORWARD, BACKWARD, STEP = PHASES = ("forward", "backward", "step")
+FORWARD, BACKWARD, STEP, BETWEEN = PHASES = ("forward", "backward", "step", "between steps")
 # The names of spans that a change of flags makes longer or shorter.
 WEIGHTS, ACTIVATIONS, STATE = "weights", "activations", "state"
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainer_plugins.planning.durations import Speeds
 from trainer_plugins.planning.remedies import Remedy
-from trainer_plugins.planning.timeline import BACKWARD, FORWARD, PHASES, STEP, WEIGHTS, Row, Timeline
+from trainer_plugins.planning.timeline import BACKWARD, FORWARD, PHASES, STATE, STEP, WEIGHTS, Row, Timeline
 
 # Note [Estimating a change]
 # Within a phase, the passes, the two directions of the link, the host's kernels and the disk work side by side. The
@@ -20,6 +21,7 @@ WORTH_IT = 1.05
 SHORTEST_SECONDS = 0.05  # the card is looked at every millisecond
 MOST_UNSEEN = 0.2
 _MOMENTS = 50_000
+_PASSES = (FORWARD, BACKWARD)
 _NO_CHANGE = Remedy(words="", flags={})
 _BESIDE = (Row.UPLOADS, Row.DOWNLOADS, Row.UPDATE, Row.DISK)
 
@@ -111,7 +113,7 @@ class _Moments:
         rest = inside.mean() - max(before)
         explained = min(rest, others)  # the remainder stays as it is
         found = max(after) + (rest - explained) + (explained * new_others / others if explained > 0 else 0)
-        return float(found * (1 if phase == STEP else remedy.passes))
+        return float(found * (remedy.passes if phase in _PASSES else 1))
 
     def _loads(self, remedy: Remedy, phase: str) -> list[float]:
         """Of the passes, and of each row that works beside them."""
@@ -122,7 +124,10 @@ class _Moments:
             forward = self.during(Row.PHASE, FORWARD)
             card -= min(card / 2, (self.card & forward).mean())
             python -= min(python / 2, (self._python & forward).mean())
-        if phase != STEP:
+        if remedy.updates_on_card:  # whose memory is taken to be as many times faster than the host's as is typical
+            card += (self.during(Row.UPDATE, STATE) & inside).mean() * Speeds.host / Speeds.device
+            python *= phase != STEP  # there it has gone to buckets and their copies
+        if phase in _PASSES:
             card = card * remedy.tokens + remedy.expanding * (self.during(Row.UPLOADS, WEIGHTS) & inside).mean()
         beside = []
         for row in _BESIDE:

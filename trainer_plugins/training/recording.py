@@ -19,7 +19,7 @@ from trainer_plugins.kernels import threads
 from trainer_plugins.memory import disk
 from trainer_plugins.memory.files import Extent
 from trainer_plugins.memory.link import Link, Pairs, Transfer
-from trainer_plugins.planning.timeline import ACTIVATIONS, BACKWARD, FORWARD, STATE, STEP, WEIGHTS, Row, Span, Timeline
+from trainer_plugins.planning.timeline import ACTIVATIONS, BACKWARD, FORWARD, STATE, WEIGHTS, Row, Span, Timeline
 from trainer_plugins.training.card_sampler import CardSampler, Copy, Point
 
 Original = Callable[..., Any]
@@ -41,8 +41,8 @@ class Recording:
     def __init__(self, link: Link, goes_on: Callable[[], bool]) -> None:
         self._link, self._thread, self._origin = link, get_ident(), perf_counter()
         self._spans: list[Span] = []
-        self._is_updating, self._patches = False, Patches()
-        patches = self._patches
+        self._phase: str | None = None  # once the passes are over
+        self._patches = patches = Patches()
         patches.wrap(threads, "run", self._kernel)
         patches.wrap(disk, "move", partial(self._work, Row.DISK, STATE))
         patches.wrap_in_class(Extent, "read_into", partial(self._work, Row.DISK, WEIGHTS))
@@ -61,8 +61,9 @@ class Recording:
             patches.wrap(paddle.device, "synchronize", self._synchronize)
             sampler.job.add_done_callback(lambda _: None if goes_on() else patches.undo())
 
-    def begin_update(self) -> None:
-        self._is_updating = True
+    def begin(self, phase: str) -> None:
+        """One of those that follow the passes."""
+        self._phase = phase
         self._put_point()
 
     def finish(self) -> Timeline:
@@ -76,8 +77,7 @@ class Recording:
 
     def _put_point(self, *, awaits_copy: bool = False) -> None:
         if self._sampler:
-            phase = STEP if self._is_updating else _pass.get()
-            self._sampler.points.append(Point(self._link.mark(), phase, awaits_copy))
+            self._sampler.points.append(Point(self._link.mark(), self._phase or _pass.get(), awaits_copy))
 
     def _backward(self, original: Original, *args: Any) -> Any:
         token = _pass.set(BACKWARD)

@@ -11,7 +11,7 @@ from trainer_plugins.foundation.log import logger
 from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.planning import verdict
 from trainer_plugins.planning.remedies import Job, remedies
-from trainer_plugins.planning.timeline import Timeline
+from trainer_plugins.planning.timeline import BETWEEN, STEP, Timeline
 from trainer_plugins.streaming import placing
 from trainer_plugins.training.recording import Recording
 from trainer_plugins.training.run import Run
@@ -60,10 +60,12 @@ class Watch:
 
     def _on_optimizer_begin(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         if self._recording:
-            self._recording.begin_update()
+            self._recording.begin(STEP)
         return original(*args, **kwargs)
 
     def _on_step_end(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        if self._recording:
+            self._recording.begin(BETWEEN)
         control = original(*args, **kwargs)
         self._steps, self._settled, self._has_ended = self._steps + 1, self._settled + 1, True
         if control.should_evaluate or control.should_save or control.should_training_stop or control.should_epoch_stop:
