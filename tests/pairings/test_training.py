@@ -1,5 +1,6 @@
 """The flags and callbacks give each installed trainer's own result."""
 
+import json
 from functools import partial
 from pathlib import Path
 
@@ -128,3 +129,11 @@ def test_bf16_with_fp32_gradients(package, mode):
     found, expected = (run(*given).optimizer.state_dict() for given in (("ours", MODES[mode]), ("stock",)))
     assert_close(runs.arrays(found["master_weights"]), runs.arrays(expected["master_weights"]))
     assert_close(runs.arrays(found), runs.arrays(expected))
+
+
+def test_a_watched_step_gives_a_trace_and_the_stock_result(package):
+    found = train(package, "ours", OFFLOAD | {"offload_trace": "step.json"}, max_steps=6)
+    events = json.loads(Path("step.json").read_text())["traceEvents"]
+    assert events[0]["args"]["name"] == "step 5"
+    assert "update" in {event.get("cat") for event in events}
+    assert_close(outcome(found), outcome(train(package, "stock", max_steps=6)))

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from time import perf_counter
+from typing import TYPE_CHECKING
 
-from tqdm import tqdm
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 DELAY_SECONDS = 3.0
 BUILDING, LOADING, PINNING, SAVING = "Building the model", "Loading weights", "Pinning host memory", "Saving"
@@ -28,6 +30,8 @@ class _Bar:
         if self._shown is not None:
             self._shown.update(size)
         elif perf_counter() - self._start >= DELAY_SECONDS:
+            from tqdm import tqdm
+
             self._shown = tqdm(
                 desc=self.title, total=self.total, initial=self._done, unit="B", unit_scale=True, unit_divisor=1024
             )
