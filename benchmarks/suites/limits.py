@@ -27,11 +27,11 @@ class Job(NamedTuple):
 # The speeds are the reference job's. They are stretched until a step lasts about 3 s, beside which real Python is
 # small. Where Python is to be the limit it is the real one, and they are stretched less.
 JOBS = [
-    Job("recompute, 131,072 tokens", "the card", OFFLOADED | {"recompute": True}, 131072, 200),
+    Job("recompute, 131,072 tokens", "the card", OFFLOADED | {"recompute": True}, 131072, 280),
     Job("LoRA on a streamed base, 512 tokens", "the link", STREAMED, 512, 12000, cap=3 * MIB, lora=True),
     Job("state in RAM, 2,048 tokens", "the host's update", OFFLOADED, 2048, 2500),
     Job("state on the disk, 16,384 tokens", "the disk", ON_DISK, 16384, 350),
-    Job("8 small micro-batches", "Python", ACCUMULATED, 8192, 25, cap=24 * MIB, timed_steps=7),
+    Job("8 small micro-batches", "Python", ACCUMULATED, 8192, 25, cap=24 * MIB, timed_steps=15),
     Job("state in RAM that the card has room for", "the host's update", OFFLOADED, 4096, 1800, cap=None),
 ]
 
