@@ -87,7 +87,7 @@ def test_a_longer_batch_in_the_middle_of_a_step_and_a_budget(tmp_path):
         tmp_path, "float32", SHALLOW, offload_device_memory=budget, callbacks=[placements(seen), probe], **job
     )
     assert_close(outcome(trainer), expected)
-    assert [offload == seen[0] for offload in seen] == [True, False, True, False]
+    assert seen[0] != seen[1] == seen[2] == seen[3]
     assert max(reserved) <= budget
 
 
@@ -264,7 +264,7 @@ def test_all_ranks_choose_alike(tmp_path):
         assert first == second
         assert_close(found, weights(trainer.model), 1e-4)
         if name != "level None":
-            assert first[0] == first[2] != first[1]
+            assert first[0] != first[1] == first[2]
 
 
 def test_a_budget_that_cannot_be_kept_stops_the_run(npu, tmp_path):

@@ -6,7 +6,6 @@ import sys
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -16,7 +15,6 @@ from tests import emulated_device as emu
 from tests.pairings import installed, runs
 from tests.pairings.runs import arrays, assert_close, outcome, paddle, weights
 from trainer_plugins.__main__ import main
-from trainer_plugins.compat.paddle import devices
 from trainer_plugins.streaming import placing
 
 pytestmark = pytest.mark.skipif(
@@ -62,12 +60,10 @@ def device(pretrained, tmp_path, monkeypatch):
 
 @contextmanager
 def in_little_memory(limit=BYTES / 3):
-    """`--offload_auto` restarts Paddle's count of the peak, which `devices.peak_bytes` outlasts."""
     emu.reset_peak()
     before = emu.live_bytes()
-    with patch.object(devices, "_earlier_peak", 0):
-        yield
-        assert 0 < devices.peak_bytes() - before < limit
+    yield
+    assert 0 < emu.peak_bytes() - before < limit
 
 
 def load(folder, *, on_host=False, lora=False, dtype="float32", **options):

@@ -18,7 +18,6 @@ from paddlenlp.transformers import Qwen2Config, Qwen2SentenceEmbedding, T5Config
 from tests import emulated_device as emu
 from tests.support import SMALL, assert_close, llama
 from trainer_plugins.__main__ import main
-from trainer_plugins.compat.paddle import devices
 from trainer_plugins.recipes.command_line import split
 
 SCRIPTS = Path(__file__).parent / "scripts"
@@ -51,13 +50,12 @@ def recipe(npu, tmp_path, monkeypatch):
         monkeypatch.setattr(sys, "path", list(sys.path))
         paddle.utils.unique_name.switch()
         emu.reset_peak()
-        monkeypatch.setattr(devices, "_earlier_peak", 0)  # what outlasts the restarts of `--offload_auto`
         before = emu.live_bytes()
         if words is None:
             runpy.run_path(sys.argv[0], run_name="__main__")
         else:
             assert main(["run", *sys.argv, *words]) == 0
-        recipe.peak = devices.peak_bytes() - before
+        recipe.peak = emu.peak_bytes() - before
         return folder
 
     return recipe

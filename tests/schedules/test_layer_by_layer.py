@@ -23,7 +23,7 @@ from tests.support.caps import growing
 from tests.support.orders import LAYER_BY_LAYER, accumulated, assert_same_training, lora, rows
 from tests.support.streaming import STREAMED, Block, Network, hosted
 from trainer_plugins.planning.durations import Speeds
-from trainer_plugins.training import speed_probes
+from trainer_plugins.training import auto_fit
 from trainer_plugins.training.run import run_of
 
 pytestmark = pytest.mark.usefixtures("lazy_device")
@@ -297,7 +297,7 @@ def test_auto_chooses_again_once_rounds_are_ruled_out(tmp_path, gapless_device, 
             watch.on_substep_end = lambda *_, **__: None
 
     seen, watch = [], Calls(on_optimizer_begin=note)
-    monkeypatch.setattr(speed_probes, "speeds", lambda *_: Speeds(flops=130e12 * 8 / 2048))
+    monkeypatch.setattr(auto_fit, "SPEEDS", Speeds(flops=130e12 * 8 / 2048))
     job = {"gradient_accumulation_steps": 8, "offload_device_memory": "32MiB", "callbacks": [watch]}
     growing(tmp_path, "bfloat16", SMALL | {"num_hidden_layers": 4}, (4,) * 40, **job)
-    assert seen == [(True, True), (False, True), (False, True), (True, True), (False, False)]
+    assert seen == [(True, True), (False, True), (False, True), (False, False), (False, False)]

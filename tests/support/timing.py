@@ -27,6 +27,8 @@ from trainer_plugins.compat.paddle import tensors
 from trainer_plugins.compat.paddle.collectives import Ranks, Task
 from trainer_plugins.kernels import threads
 from trainer_plugins.memory import rounded
+from trainer_plugins.planning.durations import Speeds
+from trainer_plugins.training import auto_fit
 
 TOKENS = 8192  # of a micro-batch, unless a job names another number
 PRODUCT_SPEED = 1 / 0.126e-9  # elements of weights a second: 130 TFLOP/s with TOKENS
@@ -224,11 +226,10 @@ def time_steps(flags, micro_batches, stretch, tokens=TOKENS, lora=False, python=
     """
     # Whether to split an update follows from how long the step before took, so that one has to be timed as well.
     warming = WARM_UP_STEPS + ("offload_parameters" in flags or "offload_auto" in flags)
-    first_timed = 0 if "offload_auto" in flags else WARM_UP_STEPS - 1  # auto probes the speeds after its first step
     steps, ends, pauses = warming + (2 if python else 1), [], SimpleNamespace(forward=0, backward=0)
 
     def begin(state, **_):
-        if state.global_step == first_timed:
+        if state.global_step == WARM_UP_STEPS - 1:
             timed.enter_context(reference_speeds(stretch, tokens))
 
     def end(state, **_):
@@ -243,7 +244,9 @@ def time_steps(flags, micro_batches, stretch, tokens=TOKENS, lora=False, python=
             pauses.forward, pauses.backward = more * python["forward"], more * python["backward"]
 
     model = partial(reference_model, DEEP, flags, tokens, lora, python and partial(charge_python, pauses=pauses))
-    with ExitStack() as timed:
+    # The job's few real tokens stand for `tokens`, which `--offload_auto` cannot see.
+    speeds = Speeds(flops=Speeds().flops * len(Tokens()[0]["labels"]) / tokens)
+    with ExitStack() as timed, mock.patch.object(auto_fit, "SPEEDS", speeds):
         _train(model, Calls(on_optimizer_begin=begin, on_optimizer_end=end), JOB | flags, micro_batches, steps)
     lengths, products, uploads = np.diff(ends, axis=0).T
     return {"shares": list(products / lengths), "seconds": list(lengths / stretch), "uploaded_bytes": list(uploads)}

@@ -10,7 +10,7 @@ import sys
 from collections import deque
 
 from trainer_plugins.groups.group import Group, State
-from trainer_plugins.runtime.backward_holds import savers
+from trainer_plugins.runtime.keeping import savers
 
 
 class BorrowedWeights:

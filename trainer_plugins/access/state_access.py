@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class _Entry:
+class Entry:
     lane: Lane
     param: int
     slot: Slot
@@ -33,7 +33,7 @@ class _Entry:
 
 
 class StateAccess(ValueKeeper):
-    """An entry of the tables is a view of the state, or, where that is sharded or coded, absent until it is touched.
+    """An entry of the tables is a view of the state. Where that is sharded, coded or paged, it is absent until touched.
 
     Looking for replaced entries takes about as long as a flat step, so it begins only when other code has seen them.
     """
@@ -41,17 +41,17 @@ class StateAccess(ValueKeeper):
     def __init__(self, tables: StateTables, shards: dict[tuple[Lane, str], WholeValues], link: Link) -> None:
         """`shards` holds each such column, by its lane and its slot's name."""
         self._tables, self._shards, self._link = tables, shards, link
-        self._entries: dict[str, _Entry] = {}
-        self._sharded: dict[int, _Entry] = {}  # by the `id` of their tensors
-        self._shown: dict[_Entry, None] = {}
-        self._in_use: list[_Entry] = []
+        self._entries: dict[str, Entry] = {}
+        self._sharded: dict[int, Entry] = {}  # by the `id` of their tensors
+        self._shown: dict[Entry, None] = {}
+        self._in_use: list[Entry] = []
         self._is_seen = self._shows_all = False
 
     def enter(self, lane: Lane, param: int) -> None:
         for slot in lane.state.slots[param]:
             shards = self._shards.get((lane, slot.name))
             home = None if shards else lane.state.view(param, slot)
-            self._entries[slot.key] = entry = _Entry(lane, param, slot, None, home, shards)
+            self._entries[slot.key] = entry = Entry(lane, param, slot, None, home, shards)
             self._file(entry)
 
     def forget(self) -> None:
@@ -62,6 +62,14 @@ class StateAccess(ValueKeeper):
             found.clear()
         for shards in self._shards.values():
             shards.edits.clear()
+
+    def hidden(self) -> dict[str, Entry]:
+        """Those that are absent until they are touched, by key."""
+        return {entry.slot.key: entry for entry in self._sharded.values()}
+
+    def drop(self, entry: Entry) -> None:
+        """The tables no longer have it."""
+        del self._entries[entry.slot.key], self._sharded[id(entry.tensor)]
 
     def show_all(self) -> None:
         """Other code is about to get every entry, and may give it to any operator."""
@@ -110,7 +118,7 @@ class StateAccess(ValueKeeper):
             self._link.copy(tensors.flat(entry.tensor), entry.shards.read_whole(entry.param))
             entry.checksum = tensors.checksum(self._values(entry.tensor))
 
-    def _file(self, entry: _Entry) -> None:
+    def _file(self, entry: Entry) -> None:
         slot, length = entry.slot, int(np.prod(entry.slot.own_shape))
         values = devices.host_zeros(length, slot.dtype) if entry.home is None else entry.home
         values = values if entry.lane.state.is_loose(slot) else tensors.view(values, 0, length, slot.own_shape)
@@ -125,7 +133,7 @@ class StateAccess(ValueKeeper):
             interception.keep_values(entry.tensor, self)
             absence.make_absent(entry.tensor)
 
-    def _take_change(self, entry: _Entry) -> None:
+    def _take_change(self, entry: Entry) -> None:
         found = self._tables.find(entry.slot)
         if found is entry.tensor and (
             entry in self._shown or absence.is_absent(found)
@@ -149,7 +157,7 @@ class StateAccess(ValueKeeper):
         else:
             self._file(entry)
 
-    def _first_value(self, entry: _Entry) -> Tensor:
+    def _first_value(self, entry: Entry) -> Tensor:
         """For an entry that was deleted: what the optimizer would create in its place."""
         if entry.slot.name == MASTER:
             return entry.lane.settings.params[entry.param].detach().astype("float32")
@@ -167,13 +175,13 @@ class StateAccess(ValueKeeper):
             )
         return self._link.to_host(tensors.contiguous(tensor))
 
-    def _show(self, entry: _Entry) -> None:
+    def _show(self, entry: Entry) -> None:
         if entry.shards and absence.is_absent(entry.tensor):
             values = entry.shards.read_whole(entry.param)
             tensors.replace_memory(entry.tensor, self._link.host_copy(values) if entry.shards.edits else values)
             entry.checksum, self._shown[entry] = tensors.checksum(values), None
 
-    def _hide(self, entries: list[_Entry]) -> None:
+    def _hide(self, entries: list[Entry]) -> None:
         for entry in entries:
             assert entry.shards
             if (checksum := tensors.checksum(self._values(entry.tensor, entry.slot))) != entry.checksum:

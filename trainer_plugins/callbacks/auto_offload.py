@@ -11,14 +11,17 @@ from trainer_plugins.compat.paddle import collectives, devices, layers, optimize
 from trainer_plugins.compat.paddle.callers import Caller
 from trainer_plugins.compat.paddle.optimizers import AnyOptimizer
 from trainer_plugins.foundation.sizes import parse_size
+from trainer_plugins.memory.pressure import Pressure
 from trainer_plugins.planning import fitting
 from trainer_plugins.planning.compact import EXACT
 from trainer_plugins.planning.fitting import Choices
-from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB, Offload
-from trainer_plugins.training.auto_fit import AutoFit
+from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB, Offload, Yielding
+from trainer_plugins.runtime.keeping import Spares
+from trainer_plugins.streaming import placing
+from trainer_plugins.training.auto_fit import AutoFit, keep_spares
 from trainer_plugins.training.run import Run
 
-Attach = Callable[[Offload], Run | None]
+Attach = Callable[[Offload, Yielding], Run | None]
 _RATIOS_FOR_A_SMALL_HOST = (0.9, 0.75, 0.5, 0.25, 0.0)
 
 
@@ -47,9 +50,19 @@ def begin(
     return AutoFit(run, allowed, budget, trainer, is_limit=budget == wanted_budget) if run else None
 
 
+def before_training(wanted_budget: int | None, model: Layer) -> None:
+    """A model from `on_host()` may be evaluated, or sampled from, with no training before."""
+    if devices.kind() != "cpu" and placing.residency_of(model) and devices.tap():
+        budget = _own_budget(wanted_budget)
+        keep_spares(model, Spares(Pressure(budget, is_limit=budget == wanted_budget)))
+
+
+def _own_budget(wanted: int | None) -> int:
+    return min(wanted or devices.capacity(), fitting.default_budget(devices.capacity()))
+
+
 def _agreed_budget(wanted: int | None) -> int:
-    budget = min(wanted or devices.capacity(), fitting.default_budget(devices.capacity()))
-    return min(collectives.of_all_ranks(budget))
+    return min(collectives.of_all_ranks(_own_budget(wanted)))
 
 
 def can_stream(*, has_own_ranks: bool) -> bool:
@@ -82,7 +95,9 @@ def _attach_safest(allowed: Choices, attach: Attach) -> Run | None:
     errors: list[MemoryError] = []
     for offload in dict.fromkeys([in_ram, allowed.most, *smaller]):
         try:
-            run, error = attach(offload), None
+            # A host that is too small for the weights and the state is no place for weights to give way to.
+            weights = allowed.most.parameters and offload not in smaller
+            run, error = attach(offload, Yielding(gradients=allowed.most.gradients, weights=weights)), None
         except MemoryError as caught:
             run, error = None, caught
         reasons = collectives.of_all_ranks(error)

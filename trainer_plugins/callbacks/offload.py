@@ -15,11 +15,11 @@ from trainer_plugins.compat.paddle.optimizers import AnyOptimizer
 from trainer_plugins.compat.trainers import trainers
 from trainer_plugins.compat.trainers.trainer_types import Arguments, Control, State
 from trainer_plugins.hooks import layer_hooks
-from trainer_plugins.planning.placement import Offload, Placement, expanded
+from trainer_plugins.planning.placement import Offload, Placement, Yielding, expanded
 from trainer_plugins.streaming import placing
 from trainer_plugins.training import long_sequences
 from trainer_plugins.training.auto_fit import AutoFit
-from trainer_plugins.training.run import Run, run_of
+from trainer_plugins.training.run import Run, run_of, undoing_on_error
 
 _RIVALS = ("offload_optim", "tensorwise_offload_optimizer")
 
@@ -46,7 +46,7 @@ class OffloadCallback(StepCallback):
 
     flag = "offload_optimizer"
     _fit: AutoFit | None = None
-    _trying: Offload | None = None  # the placement that `auto` starts from
+    _trying: tuple[Offload, Yielding] | None = None  # the placement that `auto` starts from
 
     def __init__(
         self,
@@ -73,7 +73,8 @@ class OffloadCallback(StepCallback):
     def _place(self, placement: Placement, args: Arguments) -> Placement:
         refuse_rivals(args)
         room = self._wanted_budget(args) if self._is_auto(args) else None
-        return replace(placement, offload=self._trying or self._asked_for(args), room=room)
+        offload, yielding = self._trying or (self._asked_for(args), None)
+        return replace(placement, offload=offload, room=room, yielding=yielding)
 
     def _asked_for(self, args: Arguments) -> Offload:
         offload = replace(from_flags(args), **self._given)
@@ -94,14 +95,16 @@ class OffloadCallback(StepCallback):
         asked, model = self._asked_for(args), kwargs.get("model")
         if isinstance(model, Layer) and (asked.directory or asked.frozen_bits):  # a checkpoint may be loaded next
             placing.announce(model, asked.directory)
+        if isinstance(model, Layer) and self._is_auto(args):
+            auto_offload.before_training(self._wanted_budget(args), model)
 
     def streams(self, args: Arguments) -> bool:
         may_choose_to = self._is_auto(args) and auto_offload.can_stream(has_own_ranks=False)
         return may_choose_to or self._asked_for(args).parameters
 
     def _start_auto(self, args: Arguments, optimizer: AnyOptimizer, model: Layer, loop: Caller) -> Run | None:
-        def attach(offload: Offload) -> Run | None:
-            self._trying = offload
+        def attach(offload: Offload, yielding: Yielding) -> Run | None:
+            self._trying = offload, yielding
             try:
                 return StepCallback._start(self, args, optimizer, model, loop)
             finally:
@@ -143,25 +146,36 @@ class OffloadCallback(StepCallback):
                 f"{flag} takes the gradients that the trainer's own parallelism has to reduce. "
                 f"Use --auto_dp in its place, or remove {flag}."
             )
+        self._current_run(args, optimizer)  # which may begin anew, with another optimizer
+        if self._fit:
+            with undoing_on_error(self._fit.run.outer):
+                self._fit.before_step()
         super().on_step_begin(args, state, control, optimizer, **kwargs)
         if self._fit:
-            self._fit.before_step(args)
-            super().on_step_begin(args, state, control, optimizer, **kwargs)  # the step may be a new one
+            self._fit.begin_step()
+
+    def on_optimizer_begin(self, *args: Any, **kwargs: Any) -> None:
+        if self._fit:
+            self._fit.after_backward()
+        super().on_optimizer_begin(*args, **kwargs)
 
     def on_substep_end(self, *args: object, **kwargs: object) -> None:
         if self._fit:
             self._fit.after_backward()
 
-    def on_step_end(self, args: Arguments, *others: object, **kwargs: object) -> None:
+    def on_step_end(self, *args: object, **kwargs: object) -> None:
         if self._fit:
-            self._fit.after_backward()
-            self._fit.after_step(args)
+            self._fit.after_step()
+
+    def on_evaluate(self, *args: object, **kwargs: object) -> None:
+        if self._fit:
+            self._fit.record()
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         fit, self._fit = self._fit, None
-        if fit and fit.run.loop:
-            fit.after_training()
         super().on_train_end(*args, **kwargs)
+        if fit:
+            fit.after_training()
 
 
 def _let_go_if_abandoned(run: Run, *_: object) -> None:

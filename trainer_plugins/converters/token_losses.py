@@ -23,6 +23,7 @@ from trainer_plugins.runtime import waves
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # from logits [tokens, words] and labels [tokens], to one value a token
 
+_HIDDEN_COPIES = 2  # of the tokens that count: their rows of the input, and the gradient of those
 _uneven: "weakref.WeakSet[Layer]" = weakref.WeakSet()  # output layers whose tokens have had different gradients
 
 
@@ -113,8 +114,9 @@ class Logits:
     ) -> Tensor:
         """One for each of the `rows`, which have a label each. A cross-entropy has to give 0 for an ignored one."""
         values = labels.numpy().reshape(-1)
-        is_measured = self._sizes.is_measured or waves.is_in_trial()
-        counted = np.arange(len(values)) if is_measured and is_cross_entropy else np.flatnonzero(values != ignore_index)
+        counts_all = self._sizes.is_measured and is_cross_entropy
+        counted = np.arange(len(values)) if counts_all else np.flatnonzero(values != ignore_index)
+        waves.allow_for(self._peak_bytes(len(values)) - self._peak_bytes(len(counted)))  # others may ignore no label
         # Under stock the weights get a gradient of zeros even so.
         kept = counted if len(counted) else np.arange(1)
         x, own_labels = self._input(rows[kept]), paddle.to_tensor(values[kept] if len(counted) else values[:1] * 0)
@@ -126,6 +128,10 @@ class Logits:
             return found
         zeros, positions = paddle.zeros([len(values)], found.dtype), paddle.to_tensor(kept)
         return modes.without_casts(paddle.scatter, zeros, positions, found if len(counted) else found * 0)
+
+    def _peak_bytes(self, count: int) -> int:
+        hidden = _HIDDEN_COPIES * count * self.hidden.shape[-1] * self.hidden.element_size()
+        return min(count, self.longest_whole) * self.words * pieces.LOGIT_BYTES + hidden
 
     def _in_pieces(self, x: Tensor, labels: Tensor, loss: Loss, *, is_cross_entropy: bool) -> Tensor:
         casts = Casts.now()

@@ -9,6 +9,8 @@ from trainer_plugins.compat.paddle import grads
 from trainer_plugins.compat.paddle.tensors import Tensor, flat
 from trainer_plugins.memory.columns import Blocks
 from trainer_plugins.memory.link import Link
+from trainer_plugins.memory.pages import PagedBlocks, Pager
+from trainer_plugins.memory.pressure import Cost
 from trainer_plugins.planning.layout import Layout, Span
 
 
@@ -44,15 +46,20 @@ class Sums(Protocol):
 class DeviceSums(Sums):
     """The `whole` blocks, or this rank's shares."""
 
-    def __init__(self, layout: Layout, dtype: str, link: Link, *, whole: bool) -> None:
-        self.column = Blocks([link.zeros(length, dtype) for length in layout.lengths(whole=whole)], whole=whole)
+    column: Blocks
+
+    def __init__(self, layout: Layout, dtype: str, link: Link, pager: Pager | None, *, whole: bool) -> None:
+        lengths = layout.lengths(whole=whole)
+        if pager:
+            self.column = PagedBlocks(pager, lengths, dtype, Cost.GRADIENTS, whole=whole)
+        else:
+            self.column = Blocks([link.zeros(length, dtype) for length in lengths], whole=whole)
 
     def add(self, span: Span, values: Tensor) -> None:
         self.column.view(span).add_(flat(values))
 
     def clear(self) -> None:
-        for buffer in self.column.buffers:
-            buffer.zero_()
+        self.column.zero()
 
     def multiply(self, factor: float) -> None:
         for buffer in self.column.buffers:

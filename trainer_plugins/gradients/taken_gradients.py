@@ -1,6 +1,6 @@
 """Gradients that leave their parameter as soon as the backward pass has finished them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from itertools import compress
 
@@ -63,7 +63,8 @@ class TakenGradients(Gradients):
         self.collect()
 
     def begin_round(self) -> None:
-        self._round, self._round_rows = RoundSums(self._send_sum), RoundSums(self._send_row)
+        if self.column.on_host or not self.column.whole:  # the others add up where they are
+            self._round, self._round_rows = RoundSums(self._send_sum), RoundSums(self._send_row)
 
     def send_round(self) -> None:
         if self._round and self._round_rows and (self._round.has_any() or self._round_rows.has_any()):
@@ -81,6 +82,9 @@ class TakenGradients(Gradients):
 
     def known_squares(self) -> np.ndarray | None:
         return self.sums.squares()
+
+    def gather_block(self, indices: Sequence[int]) -> bool:
+        return not (self._detacher.busy or self.is_kept())
 
     def end_step(self) -> None:
         self.sums.forget_squares()

@@ -1,5 +1,7 @@
 """One expert of a stacked parameter as the source of a group. Its values are a part of the stack's."""
 
+from collections.abc import Hashable
+
 import numpy as np
 
 from trainer_plugins.compat.paddle import tensors
@@ -52,6 +54,9 @@ class ExpertSource(Source):
         self.has_codes, self.passes_for_a_copy = stack.codes is not None, False
         skipped = self._start % BLOCK * self.has_codes
         return _Upload(parcel.send(stack.link), Run(0, [skipped], [skipped + self._length], [[1, *stack.shape[1:]]]))
+
+    def edition(self) -> Hashable:
+        return (self._stack.edition,)
 
     def read_ahead(self) -> None:
         self._reading = self._parcel()

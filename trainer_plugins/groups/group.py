@@ -70,15 +70,33 @@ class Run(NamedTuple):
 Loaded = list[tuple[Tensor, Run]]  # device buffers, nearly always one
 
 
+class Ready(NamedTuple):
+    """Buffers that are on the device already."""
+
+    loaded: Loaded
+    edition: Hashable = None  # of the source, when it had these values
+
+    def wait(self) -> Loaded:
+        return self.loaded
+
+    def cancel(self) -> None:
+        return
+
+
 class Source(Protocol):
     """Where a group's values are while it is evicted. An `index` is a position in `tensors`."""
 
     tensors: list[Tensor]
     size: int  # in bytes
     has_codes: bool = False  # at its latest load
+    stays: bool = False  # whether its group is evicted only when the room is needed
 
     def load(self, *, for_pass: bool) -> Pending[Loaded]:
         """Starts to bring the values to the device."""
+
+    def edition(self) -> Hashable:
+        """It changes with the values, other than by a step. None says that there is no telling."""
+        return None
 
     def read_ahead(self) -> None:
         """A pass is expected to load it soon."""
@@ -126,6 +144,8 @@ class Group:
         self.is_stack = False  # whether its layer takes it an expert at a time, unless it has to have it whole
         self.is_rounded = False  # whether it is present with what codes have expanded to
         self.shows_originals = False  # whether it is present with the values, although it has codes
+        self.is_changing = False  # whether an edit is on its way to the source, so that the group may not give way
+        self.spare: Ready | None = None  # see Note [Spare copies]
         self._pending: Pending[Loaded] | None = None
         self._is_for_pass = False  # of the latest load
         self._visit: _Visit | None = None
@@ -134,8 +154,17 @@ class Group:
             absence.make_absent(tensor)
 
     def prefetch(self, *, for_pass: bool = False) -> None:
-        self._pending = self.source.load(for_pass=for_pass)
+        if self.spare and not (for_pass and self.spare.edition == self.source.edition()):
+            self.spare = None
+        self._pending = self.spare or self.source.load(for_pass=for_pass)
         self.state, self._is_for_pass = State.LOADING, for_pass
+
+    def bring(self, *, for_pass: bool = False) -> None:
+        """At once, unless it is there."""
+        if self.state is State.EVICTED:
+            self.prefetch(for_pass=for_pass)
+        if self.state is State.LOADING:
+            self.wait()
 
     def wait(self) -> None:
         """Gives the tensors the memory that was prefetched."""
@@ -161,19 +190,27 @@ class Group:
             tensors.point_at(self.tensors[run.first : run.first + len(run.starts)], buffer, *run[1:])
         self.is_rounded = self.source.has_codes and self._is_for_pass
         self.shows_originals = self.source.has_codes and not self._is_for_pass
-        self._visit = _Visit(self.source, [buffer for buffer, _ in loaded], self.is_rounded)
+        self._visit = _Visit(self.source, loaded, self.is_rounded)
         self.state, self.is_present = State.RESIDENT, True
 
-    def evict(self) -> None:
+    def can_be_spared(self) -> bool:
+        """Whether its buffers would serve a later pass as they are."""
+        is_as_loaded = self._is_for_pass and self._visit is not None and not (self._visit.was_edited or self._is_stale)
+        return is_as_loaded and not self.is_stack and self.source.edition() is not None
+
+    def evict(self, *, keeps_spare: bool = False) -> None:
         self.keep_changes()
+        is_kept = keeps_spare and self.can_be_spared()
+        spare = Ready(self._visit.loaded, self.source.edition()) if is_kept and self._visit else None
         self.abandon()
         absence.make_absent_again(self.tensors)
+        self.spare = spare
         self.source.after_eviction()
 
     def abandon(self) -> None:
         """Its tensors go on without it, as they are."""
         self.state, self.is_present, self._visit, self._is_stale = State.EVICTED, False, None, False
-        self.is_rounded = self.shows_originals = False
+        self.is_rounded, self.shows_originals, self.spare = False, False, None
 
     def is_viewed(self) -> bool:
         """Whether other code, or a gradient graph, has a view of the group's memory."""
@@ -189,16 +226,11 @@ class Group:
         if not (self.is_present and self._visit):
             self._keep_new_memory()
         elif not self._is_stale and (changed := self._visit.changed()):
-            for index in changed:
-                if self.is_rounded and self.source.is_rounded(index):
-                    self._visit.renew()
-                    raise RuntimeError(
-                        f"A forward or backward pass has written to {self.tensors[index].name}, of which it only had "
-                        "the rounded values. Write to it between the passes, or remove --offload_frozen_bits."
-                    )
-                self.source.store(index)
-                absence.note_shape(self.tensors[index])
-            self._visit.renew()
+            try:
+                self.is_changing = self._visit.was_edited = True
+                self._store(self._visit, changed)
+            finally:
+                self.is_changing = False
 
     def begin_update(self) -> None:
         """The step is about to change the source. `refresh` ends that."""
@@ -230,6 +262,18 @@ class Group:
         """Of the tensor with this `id`."""
         return list(map(id, self.tensors)).index(identity)
 
+    def _store(self, visit: "_Visit", changed: set[int]) -> None:
+        for index in changed:
+            if self.is_rounded and self.source.is_rounded(index):
+                visit.renew()
+                raise RuntimeError(
+                    f"A forward or backward pass has written to {self.tensors[index].name}, of which it only had "
+                    "the rounded values. Write to it between the passes, or remove --offload_frozen_bits."
+                )
+            self.source.store(index)
+            absence.note_shape(self.tensors[index])
+        visit.renew()
+
     def _take_pending(self) -> Pending[Loaded]:
         pending, self._pending, self.state = self._pending, None, State.EVICTED
         assert pending
@@ -249,8 +293,9 @@ class Group:
 class _Visit:
     """What is known of a group's tensors from their arrival on the device until their eviction."""
 
-    def __init__(self, source: Source, buffers: list[Tensor], is_rounded: bool) -> None:
-        self._source, self._buffers, self._is_rounded = source, buffers, is_rounded
+    def __init__(self, source: Source, loaded: Loaded, is_rounded: bool) -> None:
+        self._source, self._buffers, self._is_rounded = source, [buffer for buffer, _ in loaded], is_rounded
+        self.loaded, self.was_edited = loaded, False
         self.shared: set[int] = set()
         self._stamps = self._first_stamps = tensors.stamps(source.tensors)
         self._written: set[int] = set()

@@ -1,5 +1,6 @@
 """The host as the source of a group: one upload brings all its tensors."""
 
+from collections.abc import Hashable
 from itertools import pairwise
 from operator import attrgetter
 
@@ -125,6 +126,9 @@ class HostSource(Source):
             copy.upload, copy.update = transfer, None
         self.has_codes = shipment.has_codes
         return _Upload(transfer, loaded, list(zip(sent, shipment.runs, strict=True)))
+
+    def edition(self) -> Hashable:
+        return tuple([(id(copy), copy.edition) for copy in self.copies])
 
     def read_ahead(self) -> None:
         for parcel in self._shipment(True).parcels:

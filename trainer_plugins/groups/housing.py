@@ -13,6 +13,7 @@ from trainer_plugins.groups import host_copy
 from trainer_plugins.groups.host_copy import UNDECIDED, Codes, HostCopy, Housing
 from trainer_plugins.memory import filed, rounded
 from trainer_plugins.memory.files import UsersFile
+from trainer_plugins.memory.pages import Pager
 from trainer_plugins.memory.rounded import Form
 from trainer_plugins.planning import rounding
 from trainer_plugins.planning.depths import CACHED_SHARE
@@ -131,8 +132,10 @@ def leave_files(copies: Iterable[HostCopy], folders: Iterable[Path]) -> None:
             _to_scratch(copy, copy.housing.directory) if copy.housing.directory else host_copy.join([copy])
 
 
-def for_frozen(directory: str | None, bits: int | None = None, *, on_device: bool = False) -> Housing:
-    form = bits and Form(bits, None if on_device else directory, on_device)
+def for_frozen(
+    directory: str | None, bits: int | None = None, *, on_device: bool = False, pager: Pager | None = None
+) -> Housing:
+    form = bits and (Form(bits, None, on_device, pager) if on_device else Form(bits, directory))
     return Housing(directory, rounding=form or None)
 
 

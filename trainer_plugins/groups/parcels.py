@@ -14,6 +14,7 @@ from trainer_plugins.memory import rounded
 from trainer_plugins.memory.filed import Filed
 from trainer_plugins.memory.files import Extent
 from trainer_plugins.memory.link import Link, Transfer
+from trainer_plugins.memory.pages import Page
 from trainer_plugins.memory.reader import Placed, Reading, reader_of
 from trainer_plugins.memory.rounded import Rounded, Stretch
 
@@ -71,6 +72,14 @@ class InMemory(Parcel):
             return _Arriving(self._values)
         buffer = tensors.empty(self._length, self._values.dtype)
         return _Arriving(buffer, link.upload([(buffer, self._values)], link.mark()))
+
+
+class InPage(Parcel):
+    def __init__(self, stretch: Stretch) -> None:
+        self._stretch = stretch
+
+    def send(self, link: Link) -> Pending[Tensor]:
+        return _Arriving(self._stretch.in_memory())
 
 
 class InHome(Parcel):
@@ -166,4 +175,4 @@ class _Expanding(NamedTuple):
 def _of_stretch(stretch: Stretch, owner: HostCopy) -> Parcel:
     if isinstance(stretch.holder, Extent):
         return InFiles([Placed(stretch.holder, 0)], stretch.length, stretch.dtype, owner)
-    return InMemory(stretch.holder)
+    return InPage(stretch) if isinstance(stretch.holder, Page) else InMemory(stretch.holder)

@@ -38,6 +38,16 @@ def taking(action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
             _holder = None
 
 
+def unless_taken(action: Callable[[], T]) -> T | None:
+    """Calls `action`, unless it is another thread's turn. It never waits."""
+    if not _lock.acquire(blocking=False):
+        return None
+    try:
+        return taking(action)
+    finally:
+        _lock.release()
+
+
 def is_mine() -> bool:
     return _holder == threading.get_ident()
 

@@ -14,6 +14,7 @@ class Column(Protocol):
     dtype: str
     on_host: bool
     tensors: Sequence[Tensor] | None  # by parameter, where each has its own. Otherwise a span may cover several
+    is_paged: bool = False  # whether its blocks can give way, which a view keeps them from
 
     def view(self, span: Span) -> Tensor: ...
 
@@ -59,6 +60,10 @@ class Blocks(Column):
         """Lets go of one buffer, or of all."""
         for index in range(len(self.buffers)) if block is None else [block]:
             self.buffers[index] = None
+
+    def zero(self) -> None:
+        for buffer in self.buffers:
+            buffer.zero_()
 
     def view(self, span: Span) -> Tensor:
         start = span.start if self.whole else span.local

@@ -7,6 +7,7 @@ The device says how much it has left, which is certain. The cache says only its 
 
 from trainer_plugins.compat.paddle import devices
 from trainer_plugins.foundation import host_limits
+from trainer_plugins.memory import pressure
 
 _HOST_SHARE = 0.8
 _PADDING = 1024  # more than the allocator adds to a request
@@ -20,10 +21,10 @@ def make(size: int) -> bool:
 
 
 def for_passes(limit: int | None) -> int:
-    """What is left where the passes run. `limit` is what the job may use of the device."""
+    """What is left where the passes run, or would give way to them. `limit` is what the job may use of the device."""
     if devices.kind() == "cpu":
         return on_host()
-    return max(0, min(devices.capacity(), limit or devices.capacity()) - devices.live_bytes())
+    return max(0, min(devices.capacity(), limit or devices.capacity()) - devices.live_bytes() + pressure.spare_bytes())
 
 
 def on_host() -> int:

@@ -15,6 +15,8 @@ from trainer_plugins.memory import files, host_memory
 from trainer_plugins.memory.files import Extent
 from trainer_plugins.memory.host_memory import Copied
 from trainer_plugins.memory.link import Link
+from trainer_plugins.memory.pages import Page, Pager
+from trainer_plugins.memory.pressure import Cost
 from trainer_plugins.planning.rounding import BLOCK, LEVEL_UNIT, LEVELS
 
 _LEVELS = np.array(LEVELS, np.float32) / LEVEL_UNIT
@@ -27,16 +29,24 @@ class Form(NamedTuple):
     bits: int
     directory: str | None = None
     on_device: bool = False
+    pager: Pager | None = None  # with which those on the device can give way
 
 
 class Stretch(NamedTuple):
     """A flat array, in memory or in a file."""
 
-    holder: Tensor | Extent
+    holder: Tensor | Extent | Page
     length: int
     dtype: str
+    start: int = 0  # in a page
+
+    def in_memory(self) -> Tensor:
+        holder = self.holder
+        return tensors.view(holder.get(), self.start, self.length) if isinstance(holder, Page) else holder
 
     def part(self, start: int, length: int) -> "Stretch":
+        if isinstance(self.holder, Page):
+            return Stretch(self.holder, length, self.dtype, self.start + start)
         if isinstance(self.holder, Extent):
             size = dtypes.itemsize(self.dtype)
             return Stretch(self.holder.part(start * size, length * size), length, self.dtype)
@@ -45,10 +55,10 @@ class Stretch(NamedTuple):
     def write(self, values: np.ndarray, link: Link) -> None:
         if isinstance(self.holder, Extent):
             return self.holder.write(values)
-        link.copy(self.holder, tensors.of_numbers(values.view(dtypes.numeric(self.dtype))))
+        link.copy(self.in_memory(), tensors.of_numbers(values.view(dtypes.numeric(self.dtype))))
 
     def read(self, link: Link) -> np.ndarray:
-        return self.holder.read() if isinstance(self.holder, Extent) else link.host_bytes(self.holder)
+        return self.holder.read() if isinstance(self.holder, Extent) else link.host_bytes(self.in_memory())
 
 
 class Rounded(NamedTuple):
@@ -80,6 +90,8 @@ class Rounded(NamedTuple):
 
 def allocate(length: int, dtype: str, form: Form, link: Link) -> Rounded:
     def stretch(count: int, kind: str) -> Stretch:
+        if form.on_device and form.pager:
+            return Stretch(form.pager.page(count, kind, Cost.WEIGHTS), count, kind)
         if form.on_device:
             return Stretch(link.zeros(count, kind), count, kind)
         if form.directory:

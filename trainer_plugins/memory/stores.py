@@ -10,6 +10,8 @@ from trainer_plugins.memory import host_memory
 from trainer_plugins.memory.columns import Blocks, Column
 from trainer_plugins.memory.host_memory import Copied
 from trainer_plugins.memory.link import Link
+from trainer_plugins.memory.pages import PagedBlocks, Pager
+from trainer_plugins.memory.pressure import Cost
 from trainer_plugins.memory.values import PlainValues, Values
 from trainer_plugins.planning.layout import Bucket, Layout
 from trainer_plugins.planning.specs import SlotSpec
@@ -48,11 +50,16 @@ class MemoryStore(Store):
 
     resident = True
 
-    def __init__(self, layout: Layout, slots: Sequence[SlotSpec], link: Link, copied: Copied | None) -> None:
-        """State on the host says how often it is `copied`."""
+    def __init__(
+        self, layout: Layout, slots: Sequence[SlotSpec], link: Link, copied: Copied | None, pager: Pager | None = None
+    ) -> None:
+        """State on the host says how often it is `copied`. With a `pager`, state on the device can give way."""
         self.columns = {}
         for slot in slots:
             lengths = [length * slot.width for length in layout.lengths(whole=False)]
+            if copied is None and pager:
+                self.columns[slot.name] = PagedBlocks(pager, lengths, slot.dtype, Cost.STATE, width=slot.width)
+                continue
             if copied is None:
                 buffers = [link.zeros(length, slot.dtype) for length in lengths]
             else:

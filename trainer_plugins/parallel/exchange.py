@@ -126,7 +126,7 @@ class RankExchange(Exchange):
         self._early = {
             lane: EarlyAveraging(lane, averager, schedule, parallel)
             for lane, averager in self._averagers.items()
-            if link.remote and not lane.gradients.taken
+            if link.remote and (not lane.gradients.taken or lane.gradients.column.is_paged)
         }
 
     def job(self, method: Callable[..., None]) -> Job:

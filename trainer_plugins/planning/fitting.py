@@ -17,7 +17,7 @@ from trainer_plugins.planning.specs import ParamSpec
 _RATIOS = [part / 200 for part in range(201)]
 _LASTING_WASTE, PASSING_WASTE = 1.02, 1.25  # what the allocator reserves for each byte of such tensors
 _MARGIN, _LARGEST_MARGIN = 0.05, 1 << 30
-_HEADROOM = 1.15  # for longer batches, so that few of them need a new placement
+_HEADROOM = 1.15  # for longer batches, so that few of them push anything out
 _AS_FAST = 1.02  # within this, the simpler placement wins: the estimate leaves out the Python that streaming takes
 _BUCKETS_IN_BUDGET, _SMALLEST_BUCKET_MB = 64, 1 / 16
 
@@ -73,13 +73,6 @@ def smallest_ratio(fits: Callable[[float], bool]) -> float | None:
     return _RATIOS[index] if index < len(_RATIOS) else None
 
 
-def without_state(offload: Offload, safest: Offload) -> Offload:
-    """With as little state on the device as the safest placement has."""
-    if offload.ratio >= safest.ratio:
-        return offload
-    return replace(offload, ratio=safest.ratio, directory=safest.directory)
-
-
 def _moves_less(one: Offload, other: Offload) -> bool:
     """Whether all that the one offloads, the other does too."""
     parts = ("ratio", "gradients", "parameters", "activations")
@@ -97,19 +90,13 @@ class Fitting:
     def plan(self, offload: Offload) -> Plan:
         return plan(self._specs, replace(self._placement, offload=offload))
 
-    def need(self, offload: Offload, growth: float = 1, *, is_training: bool = True) -> int:
+    def need(self, offload: Offload, growth: float = 1) -> int:
         """What the allocator would reserve, for a batch that is `growth` times the measured one."""
         planned, measured = self.plan(offload), self.measured
         lasting = footprint.stored(planned).device + measured.others + measured.returning * (not offload.parameters)
-        passing = growth * (measured.working + measured.saved * (is_training and not offload.activations))
+        passing = growth * (measured.working + measured.saved * (not offload.activations))
         passing += max(0, footprint.passing(planned) - self._passing) + self._ahead * offload.parameters
         return int(_LASTING_WASTE * lasting + PASSING_WASTE * passing)
-
-    def for_evaluating(self, batch: Batch, current: Offload, safest: Offload) -> Offload:
-        """The least move that makes room. The state goes first, since evaluation does not use it."""
-        growth = max(1, batch.times(self.measured.batch))
-        candidates = current, without_state(current, safest)
-        return next((one for one in candidates if self.need(one, growth, is_training=False) <= self.budget), safest)
 
     def fastest(self, choices: Choices, host_room: int, *, interleaves: bool) -> Offload | None:
         """The disk is used only if nothing fits without it. `interleaves` lets micro-batches share a round."""

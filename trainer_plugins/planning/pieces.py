@@ -13,6 +13,12 @@ _SUMMED_BYTES = 6  # for an element of the output weight: the sum of its gradien
 _INNER_WIDTHS, _HIDDEN_WIDTHS = 5, 22
 
 
+def steady(room: int) -> int:
+    """Rounded down to four bits. Pieces' sizes show in the last bit of a result, and a stray tensor should not."""
+    dropped = max(0, room.bit_length() - 4)
+    return room >> dropped << dropped
+
+
 def loss_tokens(words: int, hidden: int, room: int, bucket_bytes: int) -> int:
     """Each piece costs a pass over the weight's gradient, so pieces are large, unless a lowered bucket asks for less.
 

@@ -75,6 +75,14 @@ class Sharding:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Yielding:
+    """What can give way on the device, beside the state. See Note [Giving way]."""
+
+    gradients: bool
+    weights: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class Placement:
     offload: Offload | None = None
     flatten: bool = False
@@ -83,6 +91,7 @@ class Placement:
     accumulates: bool = True  # whether a step may have several backward passes
     has_device: bool = True  # on the CPU, the host is the device
     room: int | None = None  # the bytes that the job may use of the device, if that is known
+    yielding: Yielding | None = None
 
     @property
     def level(self) -> int:
@@ -113,9 +122,22 @@ class Placement:
         return self.offload is not None and self.offload.parameters
 
     @property
+    def pages_weights(self) -> bool:
+        return self.yielding is not None and self.yielding.weights
+
+    @property
+    def pages_gradients(self) -> bool:
+        return self.yielding is not None and self.yielding.gradients
+
+    @property
+    def fetches_weights(self) -> bool:
+        """Whether the layers have hooks that bring their weights from the host, always or when they have given way."""
+        return self.offloads_parameters or self.pages_weights
+
+    @property
     def takes_gradients(self) -> bool:
         """Whether gradients leave their parameters during the backward pass."""
-        return self.offloads_gradients or self.level >= 2
+        return self.offloads_gradients or self.pages_gradients or self.level >= 2
 
     @property
     def owns_gradients(self) -> bool:
@@ -129,7 +151,7 @@ class Placement:
     def after_training(self) -> "Placement":
         """Gradients are plain again, and offloaded state and weights stay where they are."""
         offload = self.offload and replace(self.offload, gradients=False, activations=False)
-        return replace(self, flatten=False, sharding=None, offload=offload)
+        return replace(self, flatten=False, sharding=None, offload=offload, yielding=None)
 
 
 def expanded(directory: str | os.PathLike[str] | None) -> str | None:

@@ -39,6 +39,7 @@ class Traits(NamedTuple):
     weights_tier: Tier = Tier.DEVICE
     state_bits: int = compact.EXACT
     frozen_bits: int | None = None  # with them, `weights_tier` is where the codes are
+    is_paged: bool = False  # whether the weights are on the device, whole, and can give way
 
     @property
     def visits(self) -> bool:
@@ -96,20 +97,23 @@ def plan(specs: Sequence[ParamSpec], placement: Placement) -> Plan:
         ValueError: The placement asks for a host update that does not exist.
     """
     offloaded = _to_offload(specs, placement)
-    streamed = _to_stream(specs, placement, offloaded)
+    movable = _movable(specs, placement)
+    streamed = movable & offloaded if placement.offloads_parameters else set()
+    paged = {n for n in movable - streamed if placement.pages_weights and _level(specs[n], placement) < 3}
     alike: dict[Traits, list[int]] = defaultdict(list)
     for number, spec in enumerate(specs):
         weights_tier = _tier(placement, offloaded=number in streamed)
         if spec.gradient is not None:
-            alike[_traits(spec, placement, weights_tier, offloaded=number in offloaded)].append(number)
+            traits = _traits(spec, placement, weights_tier, offloaded=number in offloaded)
+            alike[traits._replace(is_paged=number in paged)].append(number)
         elif bits := _frozen_bits(spec, placement):  # they are too small to be worth sharding
             tier = _tier(placement, offloaded=number in offloaded)
             alike[Traits(spec.dtype, level=0, weights_tier=tier, frozen_bits=bits)].append(number)
         # Frozen vectors stay whole: they are small, and a forward pass may write them, as batch norm does.
         elif _level(spec, placement) == 3 and len(spec.shape) > 1:
             alike[Traits(spec.dtype, level=3, weights_tier=weights_tier)].append(number)
-        elif number in streamed:
-            alike[Traits(spec.dtype, level=0, weights_tier=weights_tier)].append(number)
+        elif number in streamed or number in paged:
+            alike[Traits(spec.dtype, level=0, weights_tier=weights_tier, is_paged=number in paged)].append(number)
     # Lanes that stay on the device come first, so that their kernels run while the host works on the others.
     order = sorted(alike, key=lambda traits: (traits.streamed, traits.offloaded))
     lanes = [_lane(traits, alike[traits], specs, placement) for traits in order]
@@ -137,9 +141,9 @@ def _frozen_bits(spec: ParamSpec, placement: Placement) -> int | None:
     return placement.frozen_bits if spec.may_round and spec.gradient is None and not spec.viewed else None
 
 
-def _to_stream(specs: Sequence[ParamSpec], placement: Placement, offloaded: set[int]) -> set[int]:
-    """Vectors stay on the device, and so do small adapters on a frozen base."""
-    if not (placement.offloads_parameters and placement.has_device):
+def _movable(specs: Sequence[ParamSpec], placement: Placement) -> set[int]:
+    """The weights that may leave the device. Vectors stay, and so do small adapters on a frozen base."""
+    if not (placement.fetches_weights and placement.has_device):
         return set()
     has_adapters = sum(s.size for s in specs if s.gradient) <= _ADAPTER_SHARE * sum(spec.size for spec in specs)
 
@@ -148,7 +152,7 @@ def _to_stream(specs: Sequence[ParamSpec], placement: Placement, offloaded: set[
         can_leave = spec.layer is not None and spec.gradient != SPARSE and not spec.viewed
         return len(spec.shape) > 1 and can_leave and not is_adapter
 
-    return {number for number in offloaded if streams(specs[number])}
+    return {number for number, spec in enumerate(specs) if spec.may_offload and streams(spec)}
 
 
 def _tier(placement: Placement, *, offloaded: bool) -> Tier:
@@ -206,7 +210,7 @@ def _state_bits(spec: ParamSpec, placement: Placement) -> int:
 def _lane(traits: Traits, numbers: list[int], everyone: Sequence[ParamSpec], placement: Placement) -> LanePlan:
     # Weights that are fetched lie in the order of the forward pass, and no block of theirs spans two of the model's.
     # Elsewhere, parameters that the optimizer treats alike are neighbours, and share its calls.
-    is_fetched = traits.level == 3 or traits.streamed
+    is_fetched = traits.level == 3 or traits.streamed or traits.is_paged
     by_layer = {number: (everyone[number].block, everyone[number].layer or 0) for number in numbers}
     numbers = sorted(numbers, key=lambda number: by_layer[number] if is_fetched else everyone[number].treatment)
     specs = [everyone[number] for number in numbers]
@@ -223,7 +227,8 @@ def _lane(traits: Traits, numbers: list[int], everyone: Sequence[ParamSpec], pla
     )
     # What stays on the device beside streamed weights is many small tensors, which would take a copy each.
     are_leftovers = placement.offloads_parameters and placement.has_device and traits.offloaded and not traits.streamed
-    flat = (placement.flatten or placement.sharding is not None or are_leftovers) and traits.gradient != SPARSE
+    is_joined = placement.flatten or placement.sharding is not None or placement.pages_gradients or are_leftovers
+    flat = is_joined and traits.gradient != SPARSE
     # Flat and sharded weights are laid out anew when training ends, and the state outlasts that.
     shares_weights = traits.level < 3 if traits.streamed else not (placement.has_device or flat)
     large = [slot for slot in traits.slots if slot.width]

@@ -6,7 +6,7 @@ tensor to that pass's `Stash`. Other code's hooks work beside them: see Note [On
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from trainer_plugins.hooks.saved_hooks import Hooks, Saver
 from trainer_plugins.hooks.saved_tensors import Packed
 from trainer_plugins.memory.arena import Arena
 from trainer_plugins.memory.link import Link
+from trainer_plugins.memory.pressure import Cost, Giver, Pressure
 from trainer_plugins.runtime.recomputed_inputs import RecomputedInputs
 from trainer_plugins.runtime.stash import Stash, is_worth_sending
 
@@ -45,17 +46,32 @@ def activations_of(model: Layer) -> "Activations | None":
     return _of_model.get(model)
 
 
-class Activations:
+class Activations(Giver):
     def __init__(self, model: Layer, link: Link, patches: Patches) -> None:
         self._link, self._arena = link, Arena(link.limit)
         self.stash = Stash(link, self._arena)  # of the latest forward pass
         self.is_wanted, self._sent_bytes = True, 0
+        self._pressure: Pressure | None = None
+        self._is_pressed = False  # whether they have had to give way in this step
+        self._stashes: weakref.WeakKeyDictionary[Stash, None] = weakref.WeakKeyDictionary()
         self._running: _Forward | None = None
         backward.watch()
         for layer in layers.eager_layers(model):
             patches.wrap(layer, "forward", self._forward)
             layer_hooks.keep_copies_plain(layer, patches)
         patches.also(lambda: self.stash.close())
+
+    def yield_to(self, pressure: Pressure) -> None:
+        """A step begins. Even if they are not wanted on the host, they go there once their room is needed."""
+        self._pressure, self._is_pressed = pressure, False
+        pressure.add(self)
+
+    def give_way(self, cost: Cost) -> Iterator[None]:
+        """The rest of the step sends them as they come, so that the copies run beside the kernels."""
+        for stash in list(self._stashes) if cost is Cost.ACTIVATIONS else ():
+            for _ in stash.give_way():
+                self._is_pressed = stash.sends = True
+                yield
 
     def take_sent_bytes(self) -> int:
         """Since the last call."""
@@ -71,14 +87,18 @@ class Activations:
     def _forward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (running := self._running) and running.thread == threading.get_ident():
             running.send_unused()
-        elif self.is_wanted and paddle.is_grad_enabled() and not backward.current():
+        elif (self.is_wanted or self._pressure) and paddle.is_grad_enabled() and not backward.current():
             return turns.taking(hook_errors.delivering, self._outermost, partial(original, *args, **kwargs))
         return original(*args, **kwargs)
 
     def _outermost(self, forward: Callable[[], Any]) -> Any:
         self.stash.close()
         self._sent_bytes += self.stash.sent_bytes
-        self.stash = Stash(self._link, self._arena)
+        sends, can_give_way = self.is_wanted or self._is_pressed, self._pressure is not None
+        self.stash = Stash(self._link, self._arena, sends=sends, can_give_way=can_give_way)
+        if self._pressure:
+            self._stashes[self.stash] = None
+            self._pressure.expect_more()
         running = _Forward(self.stash)
         try:
             self._running = running

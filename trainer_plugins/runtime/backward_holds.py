@@ -24,16 +24,11 @@ from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.groups.group import Group
 from trainer_plugins.groups.registry import Groups
 from trainer_plugins.hooks import backward, gradient_hooks, hook_errors
-from trainer_plugins.hooks.saved_tensors import PackedWeight
 from trainer_plugins.runtime.fetcher import Fetcher
+from trainer_plugins.runtime.keeping import savers
 from trainer_plugins.runtime.waves import Place, Stop, conductor
 
 UNTIL_THE_STEP = "until the step"  # holds a group whose backward pass nothing will announce
-
-
-def savers(group: Group) -> int:
-    """It rises by one for each node of a gradient graph that saves one of the tensors, and falls when that has run."""
-    return sum(map(PackedWeight.waiting_owners, group.tensors))
 
 
 class _Own:

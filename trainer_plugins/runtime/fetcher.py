@@ -11,6 +11,7 @@ from trainer_plugins.groups.group import Group, State
 from trainer_plugins.groups.registry import Groups
 from trainer_plugins.memory.room import Room
 from trainer_plugins.runtime.forecast import Forecast, GuardedForecast
+from trainer_plugins.runtime.keeping import Spares, Staying
 
 _IN_A_PASS = "Add --offload_activations or --recompute, or use a smaller batch."
 _FOR_A_STACK = (
@@ -49,6 +50,8 @@ class Fetcher:
         self.ahead = 0  # how many bytes are prefetched
         self.reads_files = False  # whether passes do
         self.has_experts = False
+        self.spares: Spares | None = None
+        self.staying: Staying | None = None
         self._reading: dict[Group, None] = {}
         self._groups, self._room = groups, Room()
         self._loading: dict[Group, None] = {}
@@ -56,8 +59,9 @@ class Fetcher:
         self._forecast, self._routes = Forecast[Group](), GuardedForecast[Group]()
 
     def on_device(self) -> set[Group]:
-        """The groups that have memory there."""
-        return {group for group in (*self.present, *self._loading) if group.state is not State.EVICTED}
+        """The groups that have memory there for the time being."""
+        found = (*self.present, *self._loading)
+        return {group for group in found if group.state is not State.EVICTED and not group.source.stays}
 
     def forget(self) -> None:
         """The groups have changed."""
@@ -67,6 +71,8 @@ class Fetcher:
 
     def for_pass(self, needed: list[Group], *, backward: bool) -> None:
         self.evict_unused()
+        if self.staying:
+            self.present.update(dict.fromkeys(needed))
         for group in needed:
             if group.shows_originals:
                 group.switch(for_pass=True)
@@ -116,9 +122,14 @@ class Fetcher:
                     group.switch(for_pass=False)
                 continue
             if group.is_present and (group.is_routed or group in self._groups):
-                if group.is_viewed():
+                if group.source.stays and self.staying:
+                    self.staying.add(group)
+                elif group.is_viewed():
                     continue
-                group.evict()
+                elif self.spares:
+                    self.spares.evict(group, self.ahead)
+                else:
+                    group.evict()
             del self.present[group]
 
     def end_pass(self) -> None:
@@ -138,7 +149,7 @@ class Fetcher:
                 break
             wanted += [group, *group.companions]
             room, reach = room - group.source.size * (group.state is State.EVICTED), reach - group.source.size
-        absent = [group for group in wanted if group.state is State.EVICTED]
+        absent = [group for group in wanted if group.state is State.EVICTED and not group.spare]
         self._read([group for group in absent if group.is_routed or group in self._groups])
 
     def _read(self, wanted: list[Group]) -> None:
@@ -184,9 +195,9 @@ class Fetcher:
 
         It counts before any starts, because a fetch from other ranks takes its memory only when the batch ends.
         """
-        size = sum([group.source.size for group in (*beside, *coming)])
+        size = sum([group.source.size for group in (*beside, *coming) if not group.spare])
         while coming and not self._room.has(size):
-            size -= coming.pop().source.size
+            size -= 0 if (last := coming.pop()).spare else last.source.size
         return coming
 
 

@@ -10,6 +10,7 @@ move the same bytes several times and free nothing. So saves are collected by th
 """
 
 import weakref
+from collections.abc import Iterator
 from functools import partial
 from itertools import accumulate
 
@@ -73,8 +74,10 @@ class Saved(Packed):
 
 
 class Stash:
-    def __init__(self, link: Link, arena: Arena) -> None:
-        self._link, self._arena = link, arena
+    def __init__(self, link: Link, arena: Arena, *, sends: bool = True, can_give_way: bool = False) -> None:
+        """Unless it `sends`, what is saved stays on the device until it has to give way."""
+        self._link, self._arena, self.sends, self._can_give_way = link, arena, sends, can_give_way
+        self._being_read: _Allocation | None = None
         self._order: list[weakref.ref[_Allocation]] = []  # of each save
         self._staying: weakref.WeakValueDictionary[tuple[int, object], _Allocation] = weakref.WeakValueDictionary()
         self._leaving = InFlight()
@@ -103,18 +106,28 @@ class Stash:
         return allocation is not None and references.native(tensor) in allocation.watched
 
     def send_unused(self) -> None:
-        for key, allocation in list(self._staying.items()):
+        for key, allocation in list(self._staying.items()) if self.sends else ():
             if allocation.is_unused():
                 del self._staying[key]
                 with devices.stage("send activations"):
                     self._send(allocation)
 
+    def give_way(self) -> Iterator[None]:
+        """The oldest go first, since the backward pass needs them last."""
+        for key, allocation in list(self._staying.items()):
+            if allocation is not self._being_read and allocation.is_unused():
+                del self._staying[key]
+                self._send(allocation)
+                self._leaving.finish()
+                yield
+
     def read(self, saved: Saved) -> Tensor:
         self.end_forward()
-        allocation = saved.allocation
+        self._being_read = allocation = saved.allocation
         with devices.stage("fetch activations"):
             self._fetch(allocation)
             self._fetch_before(saved.position)
+        self._being_read = None
         if allocation.returned:
             allocation.returned[1].precede_compute()
             tensor = saved_tensors.in_form(allocation.returned[0], saved.form)
@@ -127,7 +140,8 @@ class Stash:
         return tensor
 
     def end_forward(self) -> None:
-        self._staying.clear()
+        if not self._can_give_way:
+            self._staying.clear()
         self._leaving.finish()
 
     def close(self) -> None:

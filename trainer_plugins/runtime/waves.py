@@ -52,6 +52,10 @@ class Conductor(Protocol):
     def arrive(self, stop: Stop) -> None:
         """It may let other micro-batches run before it returns."""
 
+    def allow_for(self, size: int) -> None:
+        """Another micro-batch of this shape may take so many more bytes at its peak."""
+        return
+
 
 conductor: ContextVar[Conductor | None] = ContextVar("conductor", default=None)  # of the running micro-batch
 
@@ -60,9 +64,9 @@ def is_in_strand() -> bool:
     return isinstance(conductor.get(), Strand)
 
 
-def is_in_trial() -> bool:
-    """Whether the running micro-batch is being measured, to see how many fit a round."""
-    return conductor.get() is not None and not is_in_strand()
+def allow_for(size: int) -> None:
+    if own := conductor.get():
+        own.allow_for(size)
 
 
 class Abandoned(BaseException):

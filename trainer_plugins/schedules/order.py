@@ -40,6 +40,7 @@ class Order:
         self._said = ""
         run.until_the_end.wrap(trainer, "training_step", self._training_step)
         run.until_the_end.wrap(trainer.callback_handler, "on_epoch_end", self._on_epoch_end)
+        run.until_the_end.wrap(trainer.callback_handler, "on_save", self._on_save)
 
     def _training_step(self, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
         count, step = self._trainer.args.gradient_accumulation_steps, partial(hook_errors.delivering, original)
@@ -77,8 +78,14 @@ class Order:
                     self._turn.add_to_logged_loss(loss)
         return original(*args, **kwargs)
 
+    def _on_save(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._runner.forget()
+        return original(*args, **kwargs)
+
     def _streams(self) -> bool:
-        step, others = self._run.active_step(), trainers.other_models(self._trainer)
+        step, others, placement = self._run.active_step(), trainers.other_models(self._trainer), self._run.placement
+        if placement.pages_weights and not (placement.offloads_parameters or placement.level == 3):
+            return False
         return bool(step and ((step.residency and step.residency.groups) or any(map(placing.residency_of, others))))
 
     def _begin_step(self, model: Layer) -> None:

@@ -19,6 +19,11 @@ from trainer_plugins.training.run import Run
 _TRIALS = 2  # a first pass sets things up and prefetches nothing, and only the second sees the loader at work
 _MISSES = 3  # rounds in a row whose draws were not foreseen
 
+# Note [Rounds and resuming]
+# A resumed run has to add its gradients in the order of the run that went on. One round adds them in stock's order, but
+# two give (a + b) + (c + d). So a step with a trial or a setback runs the rest one by one, which equals a single round.
+# And after a save, a run forgets what it has measured, and so does next what a resumed one would.
+
 
 class Runner:
     def __init__(self, run: Run, trainer: AnyTrainer) -> None:
@@ -30,7 +35,12 @@ class Runner:
         self._limit: int | None = None  # of a round's size, once one has run out of memory
         self._sent = 0  # the most activations that the host has held at once. That memory is used again
         self._offloading: tuple[Patches, Appetite] | None = None  # ours, with the appetite from before it
-        self._has_tried_the_host = False
+        self._has_tried_the_host = self._is_one_by_one = False
+
+    def forget(self) -> None:
+        """See Note [Rounds and resuming]."""
+        self._forecast, self._trials_due, self._misses = DrawForecast(), _TRIALS, 0
+        self._appetite = self._limit = None
 
     def begin_step(self) -> None:
         """After an evaluation, the first micro-batch switches the model back, which in a round would be a change."""
@@ -38,10 +48,11 @@ class Runner:
             self._placement, self._appetite = self._run.placement, None
         if self._appetite is None or not self._trainer.model.training:
             self._trials_due = max(1, self._trials_due)
+        self._is_one_by_one = self._trials_due > 0
 
     def runs_at_once(self) -> bool:
         """Whether a micro-batch has nothing to gain by waiting."""
-        return bool(self.cause or self._trials_due)
+        return bool(self.cause or self._trials_due or self._is_one_by_one)
 
     def most(self, setting: Setting, batches: list[MicroBatch]) -> int:
         """How many of these fit in one round."""
@@ -64,7 +75,7 @@ class Runner:
         losses: list[Any] = []
         while rest := batches[len(losses) :]:
             rounds = -(-len(rest) // min(most, self._limit or most))
-            chosen = rest[: -(-len(rest) // rounds)]
+            chosen = rest[: 1 if self._is_one_by_one else -(-len(rest) // rounds)]
             if self.cause:
                 losses.append(rest[0].run())
             elif self._trials_due or (len(chosen) == 1 and self._is_new(rest[0])):
@@ -75,6 +86,7 @@ class Runner:
 
     def _fitting(self, measured: Appetite, batches: list[MicroBatch]) -> int:
         on_device, on_host = room.for_passes(self._run.placement.room), room.on_host() + self._sent
+        on_device -= self._run.cache.pager.planned_bytes() if self._run.cache else 0
         return min(measured.most([batch.size for batch in batches], on_device, on_host), self._limit or len(batches))
 
     def _is_new(self, batch: MicroBatch) -> bool:
@@ -105,6 +117,7 @@ class Runner:
         losses, setback = attempt.run(), attempt.setback
         self._sent = max(self._sent, len(batches) * self._appetite.sent if self._appetite else 0)
         self._misses = self._misses + 1 if isinstance(setback, Misforeseen) else 0
+        self._is_one_by_one = setback is not None
         if isinstance(setback, Misforeseen):
             self.cause = "their random draws cannot be foreseen" if self._misses == _MISSES else None
         elif isinstance(setback, MemoryError):

@@ -23,13 +23,12 @@ class Trial(Conductor):
         self.cause: str | None = None  # for which micro-batches like this one have to keep stock's order
         self._shared: Shared | None = None
         self._passes = self._backward_stops = self._forward_draws = 0
-        self._lasting = self._carried = self._gradients = self._fetched = 0
+        self._lasting = self._carried = self._gradients = self._fetched = self._unseen = 0
 
     def run(self) -> tuple[Any, Appetite]:
         """Returns the loss too."""
         setting, patches = self._setting, Patches()
-        if devices.recent_peak_bytes() > devices.live_bytes() and 2 * devices.recent_peak_bytes() > devices.capacity():
-            devices.restart_peak()  # that of loading would pass for this micro-batch's
+        devices.restart_peak()
         self._lasting, start = self._held(), setting.generators.states()
         collectives = setting.step.exchange.foreign_collectives()
         with patches:
@@ -38,7 +37,7 @@ class Trial(Conductor):
             patches.also(lambda: backward.at_start(None))
             backward.at_start(self._before_backward)
             loss = self._batch.run()
-        working = appetite.live_and_peak()[1] - self._lasting
+        working = appetite.live_and_peak()[1] - self._lasting + self._unseen
         self._note(self._shared and (change := self._shared.change()) and f"a micro-batch changes {change}")
         self._note(self._passes > 1 and "a micro-batch has several backward passes")
         self._note(setting.step.exchange.foreign_collectives() > collectives and "a micro-batch talks to other ranks")
@@ -65,6 +64,9 @@ class Trial(Conductor):
             for lane in self._setting.step.lanes if stop.is_backward else ():
                 lane.gradients.let_leave()
             self._carried = max(self._carried, self._held() - self._lasting)
+
+    def allow_for(self, size: int) -> None:
+        self._unseen = max(self._unseen, size)
 
     def _before_backward(self) -> None:
         self._passes += 1

@@ -18,6 +18,8 @@ from trainer_plugins.memory.disk import DiskStore
 from trainer_plugins.memory.host_memory import Copied
 from trainer_plugins.memory.link import Link
 from trainer_plugins.memory.optimizer_state import State
+from trainer_plugins.memory.pages import PagedBlocks, Pager
+from trainer_plugins.memory.pressure import Cost
 from trainer_plugins.memory.stores import MemoryStore, Store
 from trainer_plugins.memory.values import WholeValues
 from trainer_plugins.parallel.exchange import Edited, Exchange, RankExchange
@@ -38,6 +40,7 @@ from trainer_plugins.updates.host_update import HostUpdate
 from trainer_plugins.updates.lane import Lane, Update
 from trainer_plugins.updates.operator import Operator
 from trainer_plugins.weights.flat_weights import FlatWeights
+from trainer_plugins.weights.paged_weights import PagedWeights
 from trainer_plugins.weights.separate_weights import SeparateWeights
 from trainer_plugins.weights.sharded_weights import ShardedWeights
 from trainer_plugins.weights.streamed_weights import StreamedWeights
@@ -54,6 +57,8 @@ class Assembly:
         self._schedule = schedule_of(parallel.ranks) if parallel else None
         self._weights: dict[LanePlan, Weights] = {}
         self._sharded: list[ShardedWeights] = []
+        self._paged: list[PagedWeights] = []
+        self._pager = blueprint.cache.pager if blueprint.cache else None
         self._gradients: list[Gradients] = []
         self._streamed_sums: dict[LanePlan, HostSums] = {}
         self._watched: list[WatchedWeights] = []
@@ -63,8 +68,10 @@ class Assembly:
         splits = {axis: collectives.along(mesh, axis) for axis, mesh in blueprint.splits.items()}
         try:
             for planned in (*plan.lanes, *plan.frozen):
-                if planned.traits.gradient or planned.traits.level == 3:
+                if planned.traits.gradient or planned.traits.level == 3 or planned.traits.is_paged:
                     self._weights[planned] = self._weights_of(planned)
+            if self.residency and self._paged:
+                weight_places.page(blueprint, self.residency, self._paged)
             if self._schedule and self.residency and self._sharded:
                 weight_places.shard(blueprint, self.residency, self._sharded, self._schedule)
             self.lanes = [self._lane(planned) for planned in plan.lanes]
@@ -81,7 +88,7 @@ class Assembly:
             self._schedule.guard_collectives(on=True)
 
     def hidden_state(self) -> dict[tuple[Lane, str], WholeValues]:
-        """The slots that are sharded or coded, by lane and name."""
+        """The slots that are sharded, coded or paged, by lane and name."""
         found: dict[tuple[Lane, str], WholeValues] = {}
         for lane in self.lanes:
             for name in (slot.name for slot in lane.traits.slots if slot.width):
@@ -90,7 +97,7 @@ class Assembly:
                     found[lane, name] = ShardedValues(
                         values, lane.layout, _keys(lane, name), self._link, self._schedule
                     )
-                elif lane.state.store.is_coded(name):
+                elif lane.state.store.is_coded(name) or lane.state.store.columns[name].is_paged:
                     found[lane, name] = WholeValues(values, lane.layout, self._link)
         return found
 
@@ -115,9 +122,11 @@ class Assembly:
             self._watched.pop().release()
         if self._schedule and not self._blueprint.placement.level:  # sharded state outlasts training
             self._schedule.guard_collectives(on=False)
+        if self.residency and self._paged:
+            weight_places.unpage(self._blueprint, self.residency, self._paged, self._link)
         if self.residency and self._sharded:
             weight_places.unshard(self._blueprint, self.residency, self._sharded, self._link)
-        self.residency, self._sharded = None, []
+        self.residency, self._sharded, self._paged = None, [], []
         while self._weights:
             self._weights.popitem()[1].release()
 
@@ -131,6 +140,8 @@ class Assembly:
             return self._sharded[-1]
         if self.residency and plan.traits.streamed:
             return self._streamed_weights(plan, self.residency)
+        if self._pager and plan.traits.is_paged:
+            return self._paged_weights(plan, self._pager)
         weights = FlatWeights(params, layout, link) if plan.flat else SeparateWeights(params, link)
         if layout.ranks > 1:
             self._watched.append(WatchedWeights(params))
@@ -147,12 +158,24 @@ class Assembly:
             )
         return weights
 
+    def _paged_weights(self, plan: LanePlan, pager: Pager) -> Weights:
+        weights = PagedWeights(self._blueprint.params_of(plan), plan.layout, plan.traits.dtype, pager, self._link)
+        self._paged.append(weights)
+        if plan.layout.ranks > 1:
+            names, places = [spec.name for spec in plan.specs], plan.layout.places
+            self.edited_weights.append(
+                self.copies(set(), lambda index: weights.column.view(places[index]), names, weights.edited)
+            )
+        return weights
+
     def _shares_of(self, plan: LanePlan) -> Blocks:
         lengths, dtype, directory = (
             plan.layout.lengths(whole=False),
             plan.traits.dtype,
             self._blueprint.placement.directory,
         )
+        if not plan.traits.streamed and self._pager:
+            return PagedBlocks(self._pager, lengths, dtype, Cost.WEIGHTS)
         if not plan.traits.streamed:
             return Blocks([self._link.zeros(1, dtype) for _ in lengths])  # each grows as its weights leave
         if directory:
@@ -190,7 +213,7 @@ class Assembly:
             copied = Copied.NEVER if plan.host_update else Copied.EACH_BUCKET
             return DiskStore(plan.layout, large, self._link, directory, copied)
         copied = Copied.NEVER if plan.host_update else Copied.EACH_STEP
-        return MemoryStore(plan.layout, large, self._link, copied if plan.traits.offloaded else None)
+        return MemoryStore(plan.layout, large, self._link, copied if plan.traits.offloaded else None, self._pager)
 
     def _gradients_of(self, plan: LanePlan) -> Gradients:
         blueprint, traits, layout, link = self._blueprint, plan.traits, plan.layout, self._link
@@ -238,7 +261,7 @@ class Assembly:
             return HostSums(
                 plan.layout, plan.traits.host_sum, str(plan.traits.gradient), self._link, whole=whole, measures=is_final
             )
-        return DeviceSums(plan.layout, str(plan.traits.gradient), self._link, whole=whole)
+        return DeviceSums(plan.layout, str(plan.traits.gradient), self._link, self._pager, whole=whole)
 
     def _update(self, plan: LanePlan, lane: Lane) -> Update:
         if plan.host_update and lane.rule.kernel:

@@ -13,6 +13,7 @@ from trainer_plugins.parallel.data_parallel import Parallel
 from trainer_plugins.planning.placement import Placement
 from trainer_plugins.planning.planner import LanePlan, plan
 from trainer_plugins.planning.specs import SPARSE
+from trainer_plugins.step.cache import Cache
 from trainer_plugins.step.survey import Member, Survey, members_of
 from trainer_plugins.updates.registry import rule_for
 from trainer_plugins.updates.settings import Settings
@@ -26,6 +27,7 @@ class Blueprint:
     Args:
         forms: The gradients, by parameter name, that turned out sparse or of an unexpected type.
         viewed: The parameters, by name, of which other code has a view.
+        cache: For a placement that yields.
 
     Raises:
         ValueError: The placement cannot work with this optimizer or these parameters.
@@ -40,11 +42,12 @@ class Blueprint:
         model: Layer | None,
         forms: Mapping[str, str],
         viewed: frozenset[str],
+        cache: Cache | None = None,
     ) -> None:
         if reason := optimizer_facts.why_unreachable:
             raise ValueError(f"{reason}. Use another optimizer, or train without the flags of trainer_plugins.")
         self.optimizer_facts, self.optimizer = optimizer_facts, optimizer_facts.optimizer
-        self.placement, self.parallel = placement, parallel
+        self.placement, self.parallel, self.cache = placement, parallel, cache if placement.yielding else None
         self.model = model = parallel.model if parallel else model
         if placement.offloads_parameters and model is None:
             raise ValueError("--offload_parameters needs the model. Add the callback to a Trainer, or pass model=.")
@@ -62,7 +65,7 @@ class Blueprint:
         self.members = [member for member in everyone if not (member.param.stop_gradient or self.on_mesh)]
         self.member_ids = {id(member.param) for member in self.members}
         self.keys = {slot.key for member in self.members for slot in member.slots}
-        model = model if placement.level == 3 or placement.offloads_parameters else None
+        model = model if placement.level == 3 or placement.fetches_weights else None
         others = [p for p in model.parameters() if self._is_only_read(p) and tensors.count(p)] if model else []
         self._params = [*(member.param for member in self.members), *others]
         survey = Survey(model, parallel.excluded if parallel else frozenset(), viewed)

@@ -1,6 +1,6 @@
 """Squared norms of gradients, taken where the gradients are, with one wait for the device in all."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -43,17 +43,17 @@ class _Launched(NamedTuple):
     factor: float
 
 
-def pieces(lane: Lane, kinds: np.ndarray, parts: int = 1) -> list[tuple[int, Tensor]]:
+def pieces(lane: Lane, kinds: np.ndarray, parts: int = 1) -> Iterator[tuple[int, Tensor]]:
     """Tensors that cover this rank's gradients of the parameters whose kind is 0 or more, each with its kind.
 
     Neighbours of one kind in a flat buffer make one tensor, of at most a bucket's length divided by `parts`.
     """
     column = lane.gradients.column
     if column.tensors is not None:
-        return [(kinds[param], column.tensors[param]) for param in np.flatnonzero(kinds >= 0)]
+        return ((kinds[param], column.tensors[param]) for param in np.flatnonzero(kinds >= 0))
     runs = [run for bucket in lane.layout.buckets for run in bucket.runs(kinds, joined=True)]
     longest = -(-lane.layout.largest_share // parts)
-    return [(kinds[run.param], column.view(part)) for run in runs for part in run.cut(longest)]
+    return ((kinds[run.param], column.view(part)) for run in runs for part in run.cut(longest))
 
 
 def measure(summands: Sequence[Summands], count: int, flag: Tensor | bool | None, link: Link) -> Totals:
@@ -68,8 +68,8 @@ def measure(summands: Sequence[Summands], count: int, flag: Tensor | bool | None
             found = _squares_of_rows(lane, lengths)
             squares += np.bincount(sums, found, count) * scale.factor**2
             overflow |= scale.unchecked and not np.isfinite(found).all()
-        elif parts := pieces(lane, into):
-            norms = [grads.squared_norm(gradient) for _, gradient in parts]
+        elif parts := [(kind, grads.squared_norm(gradient)) for kind, gradient in pieces(lane, into)]:
+            norms = [norm for _, norm in parts]
             joined = paddle.concat(norms) if len(norms) > 1 else norms[0]
             launched.append(_Launched(joined, [kind for kind, _ in parts], scale.factor))
     flags = [tensors.shaped(flag.astype("float32"), [1])] if isinstance(flag, Tensor) else []

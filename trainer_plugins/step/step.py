@@ -1,6 +1,7 @@
 """The step itself: collect, reduce, clip, update, publish."""
 
 from collections.abc import Callable, Collection, Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -19,25 +20,35 @@ from trainer_plugins.step import norms, saved_state
 from trainer_plugins.step.assembly import Assembly
 from trainer_plugins.step.blueprint import Blueprint
 from trainer_plugins.step.clipping import Clipper
+from trainer_plugins.step.handover import Handover
 from trainer_plugins.updates.lane import Lane
+
+_UNSCALED_PAGED = 8  # pieces at a time, so that the other blocks can give way
 
 
 class Step:
     """Carries out a blueprint. Building it moves whatever state the optimizer has into the lanes."""
 
     def __init__(
-        self, blueprint: Blueprint, link: Link, on_touch: Callable[[], None], *, trusts_state: bool, consumes: bool
+        self,
+        blueprint: Blueprint,
+        link: Link,
+        on_touch: Callable[[], None],
+        *,
+        trusts_state: bool,
+        earlier: Handover | None,
     ) -> None:
         """
         Args:
             on_touch: Called before other code is shown a gradient.
             trusts_state: Whether loaded state is known to come with weights that fit the model.
-            consumes: Whether nothing else refers to the state in the tables, whose pages can then go as it is copied.
+            earlier: The state of the step that this one replaces.
         """
         self.blueprint, self.link, self._trusts_state = blueprint, link, trusts_state
         self._tables = StateTables(blueprint.optimizer)
-        self._tables.move(link.to_host, blueprint.keys)  # frees the device before anything is allocated on it
-        if consumes and link.remote:
+        # This frees the device before anything is allocated on it.
+        self._tables.move(link.to_host, blueprint.keys - (earlier.keys() if earlier else set()))
+        if earlier and earlier.is_private and link.remote:
             devices.free_cache()
         self.assembly = assembly = Assembly(blueprint, link)
         self.lanes, self.exchange, self.residency = assembly.lanes, assembly.exchange, assembly.residency
@@ -47,11 +58,11 @@ class Step:
         )
         shards = assembly.hidden_state()
         self.hides_state = bool(shards)  # whether the optimizer's tables need this step to show it
-        self.state = StateAccess(self._tables, shards, link)
+        self.state, self._hidden = StateAccess(self._tables, shards, link), list[Edited](shards.values())
         copies = [self._gradient_copies(lane) for lane in self.lanes if lane.traits.level == 1]
-        self._edited = [*assembly.edited_weights, *assembly.sharded_gradients, *copies, *shards.values()]
+        self._edited = [*assembly.edited_weights, *assembly.sharded_gradients, *copies, *self._hidden]
         self._load_job = self.exchange.job(self._check_all_load)
-        self.load_state(consumes=consumes)
+        self.load_state(earlier)
 
     def __call__(self, chosen: Collection[int] | None = None) -> None:
         """Updates the parameters whose `id` is `chosen`, or else all that have a gradient."""
@@ -107,8 +118,9 @@ class Step:
                 lane.gradients.scale.unscale(number(scale))
                 continue
             # Some devices' kernels take a byte of scratch for each element of an operand, so those are kept short.
-            if found := norms.pieces(lane, np.where(active, 0, norms.NO_SUM), parts=4):
-                flags += scalers.unscale([gradient for _, gradient in found], scale)
+            found = (gradient for _, gradient in norms.pieces(lane, np.where(active, 0, norms.NO_SUM), parts=4))
+            while together := list(islice(found, _UNSCALED_PAGED if column.is_paged else None)):
+                flags += scalers.unscale(together, scale)
         return flags
 
     def clear_gradients(self, *, set_to_zero: bool) -> None:
@@ -131,7 +143,7 @@ class Step:
         if self.exchange.sharded:
             self._load_job.before_change()
 
-    def load_state(self, *, consumes: bool = False) -> None:
+    def load_state(self, earlier: Handover | None = None) -> None:
         """Replaces the lanes' state by what the optimizer's tables hold, and leaves views of it in the tables."""
         self.link.worker.finish()
         self._resumed = self._tables.loaded and not self._trusts_state
@@ -145,20 +157,21 @@ class Step:
         for lane, param in self._in_order(everyone):
             if found := [slot for slot in lane.state.slots[param] if slot.key in saved]:
                 tensor = lane.settings.params[param]
-                values = {slot.key: _own(tensor, slot, saved.pop(slot.key)) for slot in found}
+                values = {slot.key: saved.pop(slot.key) for slot in found}
+                values |= earlier.take(list(values)) if earlier else {}
+                values = {slot.key: _own(tensor, slot, values[slot.key]) for slot in found}
                 self._create(lane, param, dict(values))
-                for value in values.values() if consumes else ():
+                for value in values.values() if earlier and earlier.is_private else ():
                     discard(value)
 
-    def give_up_state(self) -> bool:
-        """Leaves the whole state in the optimizer's tables, as plain tensors. Returns whether nothing else holds it."""
+    def give_up_state(self) -> Handover:
+        """For the step that replaces this one."""
         self.link.worker.finish()
+        self.clipper.release()
         is_private = not self.state.is_exposed
         self.state.take_changes()
-        self.state.show_all()
-        self.state.forget()
-        self.exchange.meet()
-        return is_private
+        self.exchange.meet(self._hidden)
+        return Handover(self.state, self.exchange, is_private=is_private)
 
     def _check_all_load(self, request: Request) -> None:
         if request.askers < self.exchange.count:

@@ -12,6 +12,7 @@ from trainer_plugins.runtime.fetcher import Alone, Peers
 from trainer_plugins.step.blueprint import Blueprint
 from trainer_plugins.streaming import placing
 from trainer_plugins.streaming.residency import Residency
+from trainer_plugins.weights.paged_weights import PagedWeights
 from trainer_plugins.weights.sharded_weights import ShardedWeights
 
 
@@ -22,22 +23,54 @@ def arrange(blueprint: Blueprint, link: Link) -> Residency | None:
         return None
     streamed = [param for lane in lanes if lane.traits.visits for param in blueprint.params_of(lane)]
     sharded = [param for lane in lanes if lane.traits.level == 3 for param in blueprint.params_of(lane)]
-    if streamed:
+    paged = [param for lane in lanes if lane.traits.is_paged for param in blueprint.params_of(lane)]
+    if residency := placing.residency_of(model):
+        residency.keep_nothing()
+    if streamed or paged:
         placing.to_host(model, streamed, link)
-    placing.to_device(model, {id(param) for param in (*streamed, *sharded)}, with_buffers=not streamed)
+    staying = {id(param) for param in (*streamed, *sharded, *paged)}
+    placing.to_device(model, staying, with_buffers=not (streamed or paged))
     residency = placing.residency_of(model)
     for lane in lanes:
         if lane.traits.visits and lane.traits.level < 3:
-            placing.house(model, blueprint.params_of(lane), _housing(lane.traits, blueprint.placement.directory))
-    if residency and not sharded:
+            placing.house(model, blueprint.params_of(lane), _housing(lane.traits, blueprint))
+    if residency and not (sharded or paged):
         placing.regroup(model, blueprint.placement.group_bytes)
-    return residency or (Residency() if sharded else None)
+    if residency is None and (sharded or paged):
+        residency = Residency()
+    if residency and blueprint.cache:
+        residency.keep_with(blueprint.cache.spares)
+    return residency
 
 
-def _housing(traits: Traits, directory: str | None) -> Housing:
+def _housing(traits: Traits, blueprint: Blueprint) -> Housing:
+    directory, pager = blueprint.placement.directory, blueprint.cache.pager if blueprint.cache else None
     if traits.gradient:
         return Housing(directory, is_updated=True)
-    return housing.for_frozen(directory, traits.frozen_bits, on_device=not traits.streamed)
+    return housing.for_frozen(directory, traits.frozen_bits, on_device=not traits.streamed, pager=pager)
+
+
+def page(blueprint: Blueprint, residency: Residency, lanes: list[PagedWeights]) -> None:
+    try:
+        for weights in lanes:
+            for source in weights.sources():
+                weights.groups.append(group := residency.add(source))
+                group.bring()
+                residency.fetcher.evict_unused([group])
+    finally:
+        residency.include(blueprint.model)
+    placing.regroup(blueprint.model, blueprint.placement.group_bytes)
+
+
+def unpage(blueprint: Blueprint, residency: Residency, lanes: list[PagedWeights], link: Link) -> None:
+    """They go to the host, where nothing ties them to a step. Those for which it has no room stay, as plain tensors."""
+    residency.settle()
+    for weights in lanes:
+        while weights.groups:
+            residency.remove(group := weights.take_group())
+            for param in group.tensors if group.source.size <= room.on_host() else ():
+                placing.add_to_host(residency, param, link)
+    _end_changes(blueprint, residency, link)
 
 
 def shard(blueprint: Blueprint, residency: Residency, lanes: list[ShardedWeights], peers: Peers) -> None:
@@ -62,7 +95,7 @@ def unshard(blueprint: Blueprint, residency: Residency, lanes: list[ShardedWeigh
     shares = sum(sizes) // (blueprint.parallel.ranks.count if blueprint.parallel else 1)
     needed = sum(sizes) - shares + 2 * max(sizes, default=0)
     to_host = link.remote and (
-        blueprint.placement.offloads_parameters or needed > devices.capacity() - devices.live_bytes()
+        blueprint.placement.fetches_weights or needed > devices.capacity() - devices.live_bytes()
     )
     for source, group in sharded:
         source.unshard()
@@ -75,6 +108,10 @@ def unshard(blueprint: Blueprint, residency: Residency, lanes: list[ShardedWeigh
                 to_host = True  # the room is there, but in pieces
             placing.add_to_host(residency, param, link)
     residency.fetcher.peers = Alone()
+    _end_changes(blueprint, residency, link)
+
+
+def _end_changes(blueprint: Blueprint, residency: Residency, link: Link) -> None:
     if not residency.groups:
         residency.release()
     elif placing.residency_of(blueprint.model):

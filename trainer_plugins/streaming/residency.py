@@ -8,7 +8,7 @@ from paddle.nn import Layer
 
 from trainer_plugins.access.weight_access import WeightAccess
 from trainer_plugins.checkpoint import exports, flex_entries, overwriting, transposes
-from trainer_plugins.compat.paddle import layers
+from trainer_plugins.compat.paddle import layers, modes
 from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.converters import lookups, stacks
 from trainer_plugins.converters.deferral import deferred
@@ -21,6 +21,7 @@ from trainer_plugins.memory import filed
 from trainer_plugins.runtime import layer_plans
 from trainer_plugins.runtime.calls import Calls
 from trainer_plugins.runtime.fetcher import Fetcher
+from trainer_plugins.runtime.keeping import Spares, Staying
 from trainer_plugins.runtime.outline import Outline
 
 
@@ -53,6 +54,19 @@ class Residency:
             interception.keep_values(tensor, self.access)
         self.fetcher.forget()
         return self.groups.add(source)
+
+    def keep_with(self, spares: Spares) -> None:
+        """From now on it keeps on the device what there is room for."""
+        if self.fetcher.spares and self.fetcher.spares is not spares:
+            self.fetcher.spares.drop(even_lasting=True)
+        self.fetcher.spares = spares
+        self.fetcher.staying = self.fetcher.staying or Staying(self.access.borrowed.end_unused)
+        spares.pressure.add(self.fetcher.staying)
+
+    def keep_nothing(self) -> None:
+        if self.fetcher.spares:
+            self.fetcher.spares.drop(even_lasting=True)
+        self.fetcher.spares = self.fetcher.staying = None
 
     def remove(self, group: Group) -> None:
         """The caller gives the tensors their values."""
@@ -128,6 +142,8 @@ class Residency:
 
     def begin_update(self) -> None:
         """The step is about to change the sources. A custom clip may have brought groups up since `settle`."""
+        if self.fetcher.spares:
+            self.fetcher.spares.drop()
         self.fetcher.evict_unused([group for group in self.groups if group.is_present])
         for group in self.fetcher.present:
             group.begin_update()
@@ -152,6 +168,8 @@ class Residency:
 
     def _forget(self, group: Group) -> None:
         self.fetcher.forget()
+        if self.fetcher.staying:
+            self.fetcher.staying.forget(group)
         self.access.borrowed.end(group)
         self.groups.remove(group)
 
@@ -159,6 +177,8 @@ class Residency:
         if layers.structure(self._layers) != self._structure:
             self.include()
         self.access.sweep()
+        if self.fetcher.spares:
+            self.fetcher.spares.begin_pass(has_gradients=modes.has_gradients())
         self.groups.rejoin()
         self._passes += 1
         if self._passes == 2 and self.fetcher.reads_files:  # one pass reads no more than loading would have

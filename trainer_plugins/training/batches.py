@@ -1,50 +1,11 @@
-"""Sees the batches of a step before its first one runs."""
+"""The size of a batch."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain, islice
 
 import numpy as np
 
 from trainer_plugins.compat.paddle.tensors import Tensor
-from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.planning.fitting import Batch
-
-_END = object()
-
-
-class Lookahead:
-    """Gives a loader a subclass through whose iteration it can read ahead. The order of the batches stays."""
-
-    def __init__(self, loader: Iterable[object], patches: Patches) -> None:
-        self._source: Iterator[object] = iter(())
-        self._ahead: deque[object] = deque()
-        self._current: object = None
-        kind = type(loader)
-        try:
-            loader.__class__ = type(kind.__name__, (kind,), {"__iter__": lambda _: self._over(kind.__iter__(loader))})
-        except TypeError as error:
-            raise ValueError(
-                f"--offload_auto cannot watch the batches of a {kind.__name__}. Return a paddle.io.DataLoader from "
-                "get_train_dataloader, or choose the flags yourself."
-            ) from error
-        patches.also(lambda: setattr(loader, "__class__", kind))
-
-    def largest(self, count: int) -> Batch:
-        """Of the batch that the trainer has just got and those that follow, `count` in all."""
-        self._ahead.extend(islice(self._source, max(0, count - 1 - len(self._ahead))))
-        return size_of([self._current, *self._ahead])
-
-    def ends_within(self, count: int) -> bool:
-        """Whether `largest` has found fewer batches than that."""
-        return len(self._ahead) + 1 < count
-
-    def _over(self, source: Iterator[object]) -> Iterator[object]:
-        self._source = source = chain(source)  # Paddle's loader fails if it is asked again after its end
-        self._ahead.clear()
-        while (batch := self._ahead.popleft() if self._ahead else next(source, _END)) is not _END:
-            self._current = batch
-            yield batch
 
 
 def size_of(inputs: object) -> Batch:

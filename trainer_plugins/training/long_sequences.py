@@ -14,6 +14,7 @@ from trainer_plugins.converters.lazy_logits import made_real
 from trainer_plugins.converters.sizes import Sizes
 from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.memory import room
+from trainer_plugins.planning import pieces
 from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB
 from trainer_plugins.training import predictions
 from trainer_plugins.training.lazy_heads import LazyHeads
@@ -28,6 +29,11 @@ def serve(trainer: AnyTrainer, patches: Patches) -> None:
         own = Patches()  # `patches` may have wrapped the same methods
         patches.also(own.undo)
         own.set(trainer, _SERVED, LongSequences(trainer, own))
+
+
+def sizes_of(trainer: AnyTrainer) -> Sizes | None:
+    served = vars(trainer).get(_SERVED)
+    return served and served.sizes
 
 
 def serve_evaluations(trainer: AnyTrainer, callback: object) -> None:
@@ -51,11 +57,11 @@ class LongSequences:
     def __init__(self, trainer: AnyTrainer, patches: Patches) -> None:
         bucket_mb = getattr(trainer.args, "optimizer_bucket_mb", DEFAULT_BUCKET_MB)
         self._trainer, self._moment = trainer, (-1, False)
-        self._sizes = Sizes(room=room.for_passes(None), bucket_bytes=int(bucket_mb * 2**20))
+        self.sizes = Sizes(room=room.for_passes(None), bucket_bytes=int(bucket_mb * 2**20))
         models = [trainer.model, *trainers.other_models(trainer)]
         for model in models:
-            token_wise.cut_when_long(model, self._sizes, patches)
-        self._heads = LazyHeads(trainer, models, self._sizes, patches)
+            token_wise.cut_when_long(model, self.sizes, patches)
+        self._heads = LazyHeads(trainer, models, self.sizes, patches)
         patches.wrap(trainer, "compute_loss", self._compute_loss)
         patches.wrap(trainer, "prediction_step", self._prediction_step)
 
@@ -77,13 +83,12 @@ class LongSequences:
         return predictions.made_real(found, self._trainer, sys._getframe())
 
     def _follow_the_step(self, *, is_evaluating: bool) -> None:
-        """`--offload_auto` fills the card around what it has measured, so only then does the room count."""
         if self._moment != (moment := (self._trainer.state.global_step, is_evaluating)):
             self._moment, run = moment, self._trainer.optimizer and run_of(self._trainer.optimizer)
-            self._sizes.is_measured = bool(run and run.is_being_measured)
-            self._sizes.cuts_all = self._sizes.has_cut
-            if not (run and run.is_automatic) or self._sizes.is_measured:
-                self._sizes.room = min(self._sizes.room, room.for_passes(run.placement.room if run else None))
+            self.sizes.is_measured = bool(run and run.is_being_measured)
+            self.sizes.cuts_all = self.sizes.has_cut
+            left = room.for_passes(run.placement.room if run else None)
+            self.sizes.room = min(self.sizes.room, pieces.steady(left) if run and run.cache else left)
 
 
 def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any], switch: str) -> tuple[Layer | None, object, bool]:

@@ -19,7 +19,7 @@ from trainer_plugins.step.blueprint import Blueprint
 from trainer_plugins.streaming import placing
 
 
-def check_room(blueprint: Blueprint, *, final: bool) -> None:
+def check_room(blueprint: Blueprint, *, final: bool, replaced: Blueprint | None = None) -> None:
     """Until the blueprint is `final`, another callback may yet shard the state."""
     placement, stored = blueprint.placement, footprint.stored(blueprint.plan)
     shares = 1 if final or placement.sharding else collectives.world_size()
@@ -36,6 +36,7 @@ def check_room(blueprint: Blueprint, *, final: bool) -> None:
                 logger.warning("--offload_dir %s is in RAM (tmpfs), so it saves none. Use a disk.", placement.directory)
     present = slots.StateTables(blueprint.optimizer).contents().values()
     held = sum(tensors.size(t) for t in present if isinstance(t, Tensor) and t.is_dense() and tensors.on_host(t))
+    held = max(held, footprint.by_kind(replaced.plan)["optimizer state"].host if replaced else 0)
     if blueprint.model and placement.offloads_parameters:
         planned = [copies[spec.name] for spec in blueprint.plan.specs if spec.name in copies]  # buffers are in neither
         held += sum(one.size for one in planned if not (one.is_on_disk or one.filed))

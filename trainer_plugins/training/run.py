@@ -29,6 +29,8 @@ from trainer_plugins.planning.specs import SPARSE
 from trainer_plugins.runtime.activations import Activations, offload_activations
 from trainer_plugins.step import saved_state
 from trainer_plugins.step.blueprint import Blueprint
+from trainer_plugins.step.cache import Cache
+from trainer_plugins.step.handover import Handover
 from trainer_plugins.step.step import Step
 from trainer_plugins.streaming import placing
 from trainer_plugins.training import announcement, refusals
@@ -97,10 +99,11 @@ class Run:
         self.loop: Caller | None = None  # the trainer and its running `train`, unless this is a plain loop
         self.link = Link(self.placement.bucket_bytes)
         self.until_the_end = Patches()  # of the trainer's objects, undone when training ends
-        self.is_automatic = False  # whether `--offload_auto` chooses the placement
+        self.cache: Cache | None = None  # while `--offload_auto` chooses the placement
         self.is_being_measured = False  # by that, which needs the step in stock's order
         self.keeps_stock_order = False  # whether the micro-batches have been found unable to run layer by layer
         self._patches = OptimizerPatches(self)
+        self._earlier: Handover | None = None  # the last step's state, until the next step has taken it
         self._forms: dict[str, str] = {}
         self._viewed: frozenset[str] = frozenset()
         self._idle: set[str] = set()  # parameters that in stock training would now have a gradient of zeros
@@ -263,7 +266,7 @@ class Run:
         if self.step:
             self.step.clipper.release()
             self.step.state.forget()
-        self.step, self.phase = None, Phase.UNBUILT
+        self.step, self._earlier, self.phase = None, None, Phase.UNBUILT
 
     @_without_collections()
     def _rebuild(self) -> Step:
@@ -276,14 +279,17 @@ class Run:
         else:
             blueprint = self._final_blueprint(found)
         self.release_model()
-        is_own_state = self.step is not None and self.step.give_up_state()
-        had_step = self.step is not None
-        self._forget_step()
-        if had_step and self.link.remote:
-            gc.collect()  # the old step's tensors sit in reference cycles
+        if self.step:
+            self._earlier = self.step.give_up_state()
+            self.step, self.phase = None, Phase.UNBUILT
+            self._collect_garbage()
         self.link.limit = self.placement.bucket_bytes
-        self.step = Step(blueprint, self.link, self._on_touch, trusts_state=self._trusts_state, consumes=is_own_state)
+        self.step = Step(blueprint, self.link, self._on_touch, trusts_state=self._trusts_state, earlier=self._earlier)
         self.phase = Phase.TRAINING
+        if self._earlier:
+            self._earlier.finish()
+            self._earlier = None
+            self._collect_garbage()
         for lane in self.step.lanes if self._idle else ():
             lane.gradients.include(np.array([param.name in self._idle for param in lane.settings.params]))
         self._idle = set()
@@ -291,8 +297,14 @@ class Run:
             self._look_out_for_scalers(self.step)
         return self.step
 
+    def _collect_garbage(self) -> None:
+        """An old step's tensors sit in reference cycles."""
+        if self.link.remote:
+            gc.collect()
+
     def _find_viewed(self, found: OptimizerFacts) -> None:
-        if not (self.placement.flatten or self.placement.sharding or self.placement.offloads_parameters):
+        placement = self.placement
+        if not (placement.flatten or placement.sharding or placement.offloads_parameters or placement.pages_gradients):
             return
         params = [*found.params, *(self.model.parameters() if self.model else ())]
         viewed = set(map(id, placing.viewed_parameters(params, self.model)))
@@ -309,8 +321,16 @@ class Run:
 
     def _final_blueprint(self, found: OptimizerFacts) -> Blueprint:
         blueprint = self._blueprint(found, self.placement, self.parallel)
-        refusals.check_room(blueprint, final=True)
+        refusals.check_room(blueprint, final=True, replaced=self.step.blueprint if self.step else None)
         return blueprint
 
     def _blueprint(self, found: OptimizerFacts, placement: Placement, parallel: Parallel | None) -> Blueprint:
-        return Blueprint(found, placement, parallel=parallel, model=self.model, forms=self._forms, viewed=self._viewed)
+        return Blueprint(
+            found,
+            placement,
+            parallel=parallel,
+            model=self.model,
+            forms=self._forms,
+            viewed=self._viewed,
+            cache=self.cache,
+        )

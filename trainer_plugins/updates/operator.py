@@ -71,7 +71,8 @@ class Operator:
         )
         self._run(place.param, param, gradient, shown)
         # A window's memory must not outlive its bucket, and `_finish_update` only asks whether there is a gradient.
-        self._done.append((place.param, gradient if gradients is lane.gradients.column else param))
+        is_lasting = gradients is lane.gradients.column and not gradients.is_paged
+        self._done.append((place.param, gradient if is_lasting else param))
 
     def _power(self, slot: Slot, param: int) -> Tensor:
         value = self._lane.state.powers[slot.name][param : param + 1].copy()

@@ -23,8 +23,8 @@ from trainer_plugins.compat.native.self_tests import require
 
 ARGUMENTS = 6
 _LINKED = ("__gxx_personality_v0", "__cxa_begin_catch", "__cxa_end_catch", "_ZTISt9exception", "strncpy")
-_FIND_FRAME, _THROW = "_Unwind_Find_FDE", "_ZSt21__throw_runtime_errorPKc"  # for the self-test
-RUNTIME_SYMBOLS = (*_LINKED, _FIND_FRAME, _THROW)
+FIND_FRAME, _THROW = "_Unwind_Find_FDE", "_ZSt21__throw_runtime_errorPKc"  # for the self-test
+RUNTIME_SYMBOLS = (*_LINKED, FIND_FRAME, _THROW)
 _TEXT_BYTES = 4096
 _SOURCE = """
 @_ZTISt9exception = external constant i8
@@ -68,18 +68,19 @@ def address_of(library: ctypes.CDLL, symbol: str) -> int | None:
     return None if found is None else ctypes.cast(found, ctypes.c_void_p).value
 
 
-def _compile(linked: dict[str, int]) -> llvm.ExecutionEngine:
+def compiled(source: str, linked: dict[str, int]) -> llvm.ExecutionEngine:
+    """It owns the code. `linked` has the addresses of what the source declares."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     for symbol, address in linked.items():
         llvm.add_symbol(symbol, address)
     machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(_SOURCE), machine)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source), machine)
     engine.finalize_object()
     return engine
 
 
-def _is_known_to_unwinder(find_frame: int, code: int) -> bool:
+def is_known_to_unwinder(find_frame: int, code: int) -> bool:
     bases = (ctypes.c_void_p * 3)()  # which it fills in
     return bool(ctypes.CFUNCTYPE(*[ctypes.c_void_p] * 3)(find_frame)(code + 1, bases))
 
@@ -92,12 +93,12 @@ class Catcher:
             runtime = {symbol: address_of(library, symbol) or 0 for symbol in RUNTIME_SYMBOLS}
             for symbol, address in runtime.items():
                 require(address, f"the C++ runtime lacks {symbol}")
-            self._engine = _compile({symbol: runtime[symbol] for symbol in _LINKED})  # it owns the code
+            self._engine = compiled(_SOURCE, {symbol: runtime[symbol] for symbol in _LINKED})
             code = self._engine.get_function_address("catching")
             signature = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * (3 + ARGUMENTS))
             self._catching: Callable[..., int] = signature(code)
             # See Note [Self-tests]. A throw past code that the runtime does not know would abort, so it is asked first.
-            require(_is_known_to_unwinder(runtime[_FIND_FRAME], code), "the C++ runtime does not know the handler")
+            require(is_known_to_unwinder(runtime[FIND_FRAME], code), "the C++ runtime does not know the handler")
             require(self.call(runtime[_THROW], b"thrown") == "thrown", "an exception loses its message")
 
     def call(self, function: int, *arguments: object) -> str | None:

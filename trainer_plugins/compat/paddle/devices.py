@@ -12,12 +12,14 @@ from paddle.base.framework import _current_expected_place_
 from paddle.profiler.utils import RecordEvent, in_profiler_mode
 
 from trainer_plugins.compat.native import idle_chunks, references, symbols
+from trainer_plugins.compat.native.allocations import Tap
 from trainer_plugins.compat.paddle import tensors
 from trainer_plugins.compat.paddle.tensors import Tensor
 from trainer_plugins.foundation import dtypes, pools
+from trainer_plugins.foundation.log import logger
 
 _CUDA_KEEPS = 32 << 20  # of what it calls free: it allocates in pages of 2 MiB, and needs a few for itself
-_earlier_peak = 0
+_taps: dict[str, Tap | None] = {}  # by device
 _thread = threading.local()
 
 
@@ -96,20 +98,29 @@ def host_tensor_bytes() -> tuple[int, int]:
 
 
 def peak_bytes() -> int:
-    return max(_earlier_peak, recent_peak_bytes())
-
-
-def recent_peak_bytes() -> int:
-    """Since `restart_peak`."""
     return _statistic(paddle.base.core.device_memory_stat_peak_value)
 
 
+def tap() -> Tap | None:
+    """That of the current device, which the first call puts in place. The CPU has none."""
+    if (device := paddle.get_device()) not in _taps:
+        try:
+            _taps[device] = None if kind() == "cpu" else Tap()
+        except RuntimeError as error:
+            _taps[device] = None
+            logger.warning("Less can stay on the device, since its memory cannot be watched. %s", error)
+    return _taps[device]
+
+
+def recent_peak_bytes() -> int:
+    """Since `restart_peak`. With no tap, it is that of the process."""
+    return live_bytes() + own.peak_over_now() if (own := tap()) else peak_bytes()
+
+
 def restart_peak() -> None:
-    """Paddle 2.6 cannot, and then the peak is that of the process."""
-    global _earlier_peak
-    _earlier_peak = peak_bytes()
-    if restart := getattr(paddle.base.core, "device_memory_stat_reset_peak_value", None):
-        _statistic(restart)
+    """Paddle's own figure is the user's, and stays."""
+    if own := tap():
+        own.restart_peak()
 
 
 def free_cache() -> None:

@@ -1,0 +1,177 @@
+"""What `--offload_auto` keeps on the device gives way to any need, and the result does not show it."""
+
+import json
+import threading
+from functools import partial
+
+import paddle
+import pytest
+
+from tests import emulated_device as emu
+from tests.processes.jobs import Job
+from tests.support import Calls, assert_close, outcome, weights
+from tests.support.jumps import MIB, PLACES, Jumps, jumping
+from tests.support.models import lamb
+from trainer_plugins.compat.paddle import devices
+from trainer_plugins.training.run import run_of
+
+pytestmark = pytest.mark.usefixtures("gapless_device")
+LEAST = int(2.5 * MIB)  # what the job takes with everything offloaded
+FIXED = {"offload_parameters": True, "offload_activations": True}
+
+
+def capped(size):
+    return emu.capped(emu.release_cache() + size * MIB)
+
+
+def with_and_without(folder, jumps, cap, **job):
+    """Returns the trainers. The two runs have to be equal bit for bit, and their callbacks to hear the same."""
+    found, calm = [], Jumps({})
+    for own in (calm, jumps):
+        with capped(cap):
+            trainer = jumping(folder / str(len(found)), own, offload_auto=True, **job)
+            found.append(outcome(trainer))
+        del trainer
+    assert jumps.events == calm.events
+    assert_close(found[1], found[0], 0)
+    return found[1]
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    paddle.set_device("npu")
+    return outcome(jumping(tmp_path_factory.mktemp("stock"), Jumps({})))
+
+
+def test_a_jump_at_every_place_that_fixed_flags_just_survive(stock, tmp_path):
+    moments = [(1 + 2 * (number % 2), place) for number, place in enumerate(PLACES) if place != "held"]
+    jumps = partial(Jumps, dict.fromkeys([*moments, (2, "held")], 20 * MIB - LEAST))
+    with capped(20):
+        jumping(tmp_path, jumps(), **FIXED)
+    with capped(20), pytest.raises(MemoryError):
+        jumping(tmp_path, jumps(), offload_parameters=True, offload_ratio=0.75)
+    assert_close(with_and_without(tmp_path, jumps(), 20), stock)
+
+
+JOBS = [
+    (5, {}),
+    (9, {"dtype": "bfloat16", "recompute": True}),
+    (12, {"gradient_accumulation_steps": 3}),
+    (8, {"dtype": "bfloat16", "gradient_accumulation_steps": 3, "recompute": True, "recompute_use_reentrant": True}),
+    (16, {"fp16": True}),
+    (24, {"optimizer": lamb}),
+    (7, {"lora": True}),
+    (5, {"lora": True, "dtype": "bfloat16", "offload_frozen_bits": 8}),
+    (10, {"dtype": "bfloat16", "offload_state_bits": 8}),
+]
+
+
+@pytest.mark.parametrize("seed", range(len(JOBS)))
+def test_seeded_jumps_under_many_caps(tmp_path, seed):
+    cap, job = JOBS[seed]
+    with_and_without(tmp_path, Jumps.seeded(seed, cap * MIB - LEAST), cap, **job)
+
+
+def test_the_room_is_taken_back_and_a_warning_spares_the_failure(tmp_path):
+    def note(**_):
+        counters = emu.counters()
+        steps.append((counters["h2d_bytes"] + counters["d2h_bytes"], counters["failed_allocations"]))
+        emu.reset_counters()
+
+    steps, job = [], {"evaluation_strategy": "no", "save_strategy": "no", "callbacks": [Calls(on_step_end=note)]}
+    with capped(20):
+        jumping(tmp_path, Jumps({(2, "backward"): 16 * MIB}), offload_auto=True, **job)
+    assert steps[2][0] > 8 * MIB
+    assert steps[4][0] < MIB / 64
+    assert not any(failed for _, failed in steps[1:])
+
+
+def test_memory_that_another_process_takes_and_another_thread_needs(stock, tmp_path):
+    def squeeze(state, **_):
+        if state.global_step == 2:
+            with emu.capped(devices.reserved_bytes()):
+                thread = threading.Thread(target=lambda: taken.append(paddle.empty([8 * MIB], "uint8").shape))
+                thread.start()
+                thread.join()
+
+    taken = []
+    with capped(40):
+        trainer = jumping(tmp_path, Jumps({}), offload_auto=True, callbacks=[Calls(on_step_end=squeeze)])
+    assert taken == [[8 * MIB]]
+    assert_close(outcome(trainer), stock)
+
+
+def test_after_training_the_model_and_the_state_still_give_way(tmp_path):
+    with capped(10):
+        trainer = jumping(tmp_path, Jumps({}), offload_auto=True)
+        before = outcome(trainer), trainer.evaluate()["eval_loss"]
+        paddle.empty([9 * MIB], "uint8")
+        assert trainer.evaluate()["eval_loss"] == before[1]
+        assert_close(outcome(trainer), before[0], 0)
+
+
+def test_a_need_past_the_card_is_still_an_error_and_paddles_peak_stays(tmp_path):
+    with capped(20):
+        paddle.empty([19 * MIB], "uint8")
+        with pytest.raises(MemoryError, match="The device is out of memory"):
+            jumping(tmp_path, Jumps({(2, "forward"): 21 * MIB}), offload_auto=True, gradient_accumulation_steps=2)
+    assert emu.peak_bytes() >= 19 * MIB
+
+
+@pytest.mark.parametrize(
+    ("cap", "job"),
+    [(9, {"dtype": "bfloat16"}), (20, {"dtype": "bfloat16"}), (8, {"gradient_accumulation_steps": 4})],
+    ids=str,
+)
+def test_a_resumed_run_is_the_uninterrupted_one(tmp_path, cap, job):
+    """The uninterrupted one does not save, as when a signal asks for the checkpoint."""
+
+    def run(name, **more):
+        with capped(cap):
+            return outcome(jumping(tmp_path / name, Jumps({}), offload_auto=True, **job, **more))
+
+    expected = run("whole", save_strategy="no")
+    run("first", save_steps=1, callbacks=[Calls(on_save=lambda state, control, **_: stop(state, control))])
+    for step in (1, 3):
+        assert_close(run("again", save_strategy="no", resume=tmp_path / f"first/checkpoint-{step}"), expected, 0)
+
+
+def stop(state, control):
+    control.should_training_stop = state.global_step == 3
+
+
+def test_on_another_card_a_resumed_run_chooses_anew(stock, tmp_path):
+    with capped(40):
+        jumping(tmp_path, Jumps({}), offload_auto=True)
+    state = json.loads((tmp_path / "checkpoint-2/trainer_state.json").read_text())
+    assert state["trial_params"]["offload_auto"]["offload"]["ratio"] == 0
+    seen = []
+    watch = Calls(on_optimizer_begin=lambda optimizer, **_: seen.append(run_of(optimizer).placement.offload.ratio))
+    with capped(6):
+        trainer = jumping(tmp_path, Jumps({}), offload_auto=True, resume=tmp_path / "checkpoint-2", callbacks=[watch])
+        assert_close(outcome(trainer), stock)
+    assert 0 < seen[-1] <= seen[0] == 1
+
+
+def on_ranks(level, folder):
+    """Only one rank has the jumps."""
+    found = []
+    for sizes in ({}, dict.fromkeys([(1, "forward"), (2, "held"), (3, "backward"), (3, "on_save")], 12 * MIB)):
+        jumps = Jumps(sizes if paddle.distributed.get_rank() else {})
+        with capped(16):
+            flags = {"offload_auto": True, "auto_dp": True, "auto_dp_sharding_level": level}
+            found.append(weights(jumping(folder / str(len(found)), jumps, **flags).model))
+    return found
+
+
+def scenarios(ranks, device):
+    return {f"level {level}": partial(on_ranks, level) for level in range(4)}
+
+
+def test_on_ranks_each_gives_way_by_itself(tmp_path):
+    job = Job("tests.callbacks.test_giving_way", 2, "npu", tmp_path, timeout=400)
+    expected = weights(jumping(tmp_path, Jumps({}), gradient_accumulation_steps=2).model)
+    for name in scenarios(2, "npu"):
+        for calm, jumped in job[name]:
+            assert_close(jumped, calm, 0)
+            assert_close(jumped, expected, 1e-4)
