@@ -6,11 +6,11 @@ import paddle
 import pytest
 
 from tests import emulated_device as emu
+from tests.processes.jobs import alone
 from tests.support import Calls, make_trainer, parameter_count
 from tests.support.caps import built, rows
 from tests.support.jumps import MIB, SIZE
 
-pytestmark = pytest.mark.usefixtures("gapless_device")
 DEEPER = SIZE | {"num_hidden_layers": 8, "max_position_embeddings": 32, "eos_token_id": -1}  # 6.1 MiB of weights
 TOKENS = 16
 
@@ -18,7 +18,7 @@ TOKENS = 16
 def sample(model):
     prompt = paddle.to_tensor([[5, 6, 7]])
     options = {"attention_mask": paddle.ones_like(prompt), "use_cache": True, "decode_strategy": "greedy_search"}
-    return model.generate(prompt, max_new_tokens=TOKENS, **options)[0].tolist()
+    return model.generate(prompt, max_new_tokens=TOKENS, **options)[0][0].tolist()
 
 
 def uploads(model, work):
@@ -35,7 +35,7 @@ def run(folder, **flags):
         if state.global_step == 2:
             found.append(uploads(model, partial(sample, model)))
         if state.global_step == 3:
-            found.append(uploads(model, lambda: pytest.approx(trainer.evaluate()["eval_loss"], rel=1e-5)))
+            found.append(uploads(model, lambda: [trainer.evaluate()["eval_loss"]]))
 
     found, job = [], {"adam_epsilon": 1e-4, "optimizer_bucket_mb": 0.125, "per_device_eval_batch_size": 1}
     trainer = make_trainer(folder, partial(built, DEEPER, "float32", bool(flags)), **job, **flags)
@@ -52,21 +52,25 @@ def run(folder, **flags):
 @pytest.fixture(scope="module")
 def stock(tmp_path_factory):
     paddle.set_device("npu")
-    return [getattr(result, "expected", result) for result in run(tmp_path_factory.mktemp("stock"))[0]]
+    return run(tmp_path_factory.mktemp("stock"))[0]
+
+
+def within(cap, folder):
+    with emu.capped(cap * MIB):
+        return run(folder, offload_auto=True)
+
+
+def times_over(stock, cap, folder):
+    results, times = alone(partial(within, cap), folder / "job")
+    print("Uploads of the weights in 16 passes:", times)
+    assert list(results) == [pytest.approx(one, rel=1e-5) for one in stock]
+    assert stock[-1] != stock[-2]
+    return max(times)
 
 
 def test_a_model_that_fits_goes_up_about_once(stock, tmp_path):
-    with emu.capped(emu.release_cache() + 10 * MIB):
-        results, times = run(tmp_path, offload_auto=True)
-    print("Uploads of the weights in 16 passes:", times)
-    assert list(results) == stock
-    assert stock[-1] != stock[-2]
-    assert max(times) <= 3
+    assert times_over(stock, 10, tmp_path) <= 3
 
 
 def test_one_that_does_not_keeps_a_fixed_share(stock, tmp_path):
-    with emu.capped(emu.release_cache() + 5 * MIB):
-        results, times = run(tmp_path, offload_auto=True)
-    print("Uploads of the weights in 16 passes:", times)
-    assert list(results) == stock
-    assert 3 < max(times) <= 0.6 * TOKENS
+    assert 3 < times_over(stock, 5, tmp_path) <= 0.6 * TOKENS

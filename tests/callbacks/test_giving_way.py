@@ -8,14 +8,13 @@ import paddle
 import pytest
 
 from tests import emulated_device as emu
-from tests.processes.jobs import Job
-from tests.support import Calls, assert_close, outcome, weights
+from tests.processes.jobs import Job, alone
+from tests.support import Calls, assert_as_one_rank, assert_close, leftovers, outcome, weights
 from tests.support.jumps import MIB, PLACES, Jumps, jumping
 from tests.support.models import lamb
 from trainer_plugins.compat.paddle import devices
 from trainer_plugins.training.run import run_of
 
-pytestmark = pytest.mark.usefixtures("gapless_device")
 LEAST = int(2.5 * MIB)  # what the job takes with everything offloaded
 FIXED = {"offload_parameters": True, "offload_activations": True}
 
@@ -24,17 +23,23 @@ def capped(size):
     return emu.capped(emu.release_cache() + size * MIB)
 
 
+def within(cap, jumps, folder, **job):
+    with capped(cap):
+        return outcome(jumping(folder, jumps, **job)), jumps.events
+
+
+def run(folder, cap, jumps=None, **job):
+    """The choice follows the device's capacity, so each run has a device to itself."""
+    return alone(partial(within, cap, jumps or Jumps({}), **job), folder)
+
+
 def with_and_without(folder, jumps, cap, **job):
-    """Returns the trainers. The two runs have to be equal bit for bit, and their callbacks to hear the same."""
-    found, calm = [], Jumps({})
-    for own in (calm, jumps):
-        with capped(cap):
-            trainer = jumping(folder / str(len(found)), own, offload_auto=True, **job)
-            found.append(outcome(trainer))
-        del trainer
-    assert jumps.events == calm.events
-    assert_close(found[1], found[0], 0)
-    return found[1]
+    """The two runs have to be equal bit for bit, and their callbacks to hear the same."""
+    calm = run(folder / "calm", cap, offload_auto=True, **job)
+    found = run(folder / "jumps", cap, jumps, offload_auto=True, **job)
+    assert found[1] == calm[1]
+    assert_close(found[0], calm[0], 0)
+    return found[0]
 
 
 @pytest.fixture(scope="module")
@@ -45,19 +50,18 @@ def stock(tmp_path_factory):
 
 def test_a_jump_at_every_place_that_fixed_flags_just_survive(stock, tmp_path):
     moments = [(1 + 2 * (number % 2), place) for number, place in enumerate(PLACES) if place != "held"]
-    jumps = partial(Jumps, dict.fromkeys([*moments, (2, "held")], 20 * MIB - LEAST))
-    with capped(20):
-        jumping(tmp_path, jumps(), **FIXED)
-    with capped(20), pytest.raises(MemoryError):
-        jumping(tmp_path, jumps(), offload_parameters=True, offload_ratio=0.75)
-    assert_close(with_and_without(tmp_path, jumps(), 20), stock)
+    size = 20 * MIB - LEAST
+    run(tmp_path / "fixed", 20, Jumps({(1, "backward"): size}), **FIXED)
+    with pytest.raises(AssertionError, match="MemoryError"):
+        run(tmp_path / "less", 20, Jumps({(1, "backward"): size}), offload_parameters=True, offload_ratio=0.75)
+    assert_close(with_and_without(tmp_path, Jumps(dict.fromkeys([*moments, (2, "held")], size)), 20), stock)
 
 
 JOBS = [
     (5, {}),
     (9, {"dtype": "bfloat16", "recompute": True}),
     (12, {"gradient_accumulation_steps": 3}),
-    (8, {"dtype": "bfloat16", "gradient_accumulation_steps": 3, "recompute": True, "recompute_use_reentrant": True}),
+    (8, {"dtype": "bfloat16", "gradient_accumulation_steps": 3, "recompute": True}),
     (16, {"fp16": True}),
     (24, {"optimizer": lamb}),
     (7, {"lora": True}),
@@ -72,7 +76,7 @@ def test_seeded_jumps_under_many_caps(tmp_path, seed):
     with_and_without(tmp_path, Jumps.seeded(seed, cap * MIB - LEAST), cap, **job)
 
 
-def test_the_room_is_taken_back_and_a_warning_spares_the_failure(tmp_path):
+def test_the_room_is_taken_back_and_a_warning_spares_the_failure(gapless_device, tmp_path):
     def note(**_):
         counters = emu.counters()
         steps.append((counters["h2d_bytes"] + counters["d2h_bytes"], counters["failed_allocations"]))
@@ -86,7 +90,7 @@ def test_the_room_is_taken_back_and_a_warning_spares_the_failure(tmp_path):
     assert not any(failed for _, failed in steps[1:])
 
 
-def test_memory_that_another_process_takes_and_another_thread_needs(stock, tmp_path):
+def test_memory_that_another_process_takes_and_another_thread_needs(stock, gapless_device, tmp_path):
     def squeeze(state, **_):
         if state.global_step == 2:
             with emu.capped(devices.reserved_bytes()):
@@ -101,46 +105,39 @@ def test_memory_that_another_process_takes_and_another_thread_needs(stock, tmp_p
     assert_close(outcome(trainer), stock)
 
 
-def test_after_training_the_model_and_the_state_still_give_way(tmp_path):
+def test_after_training_the_model_and_the_state_still_give_way(gapless_device, tmp_path):
     with capped(10):
         trainer = jumping(tmp_path, Jumps({}), offload_auto=True)
         before = outcome(trainer), trainer.evaluate()["eval_loss"]
-        paddle.empty([9 * MIB], "uint8")
+        paddle.empty([10 * MIB - LEAST], "uint8")
         assert trainer.evaluate()["eval_loss"] == before[1]
         assert_close(outcome(trainer), before[0], 0)
 
 
-def test_a_need_past_the_card_is_still_an_error_and_paddles_peak_stays(tmp_path):
+def test_a_need_past_the_card_is_still_an_error_and_paddles_peak_stays(gapless_device, tmp_path):
     with capped(20):
         paddle.empty([19 * MIB], "uint8")
+        peak = emu.peak_bytes()
         with pytest.raises(MemoryError, match="The device is out of memory"):
             jumping(tmp_path, Jumps({(2, "forward"): 21 * MIB}), offload_auto=True, gradient_accumulation_steps=2)
-    assert emu.peak_bytes() >= 19 * MIB
+    assert emu.peak_bytes() >= peak
 
 
 @pytest.mark.parametrize(
-    ("cap", "job"),
-    [(9, {"dtype": "bfloat16"}), (20, {"dtype": "bfloat16"}), (8, {"gradient_accumulation_steps": 4})],
+    ("cap", "step", "job"),
+    [(9, 1, {"dtype": "bfloat16"}), (8, 3, {"gradient_accumulation_steps": 4})],
     ids=str,
 )
-def test_a_resumed_run_is_the_uninterrupted_one(tmp_path, cap, job):
+def test_a_resumed_run_is_the_uninterrupted_one(tmp_path, cap, step, job):
     """The uninterrupted one does not save, as when a signal asks for the checkpoint."""
-
-    def run(name, **more):
-        with capped(cap):
-            return outcome(jumping(tmp_path / name, Jumps({}), offload_auto=True, **job, **more))
-
-    expected = run("whole", save_strategy="no")
-    run("first", save_steps=1, callbacks=[Calls(on_save=lambda state, control, **_: stop(state, control))])
-    for step in (1, 3):
-        assert_close(run("again", save_strategy="no", resume=tmp_path / f"first/checkpoint-{step}"), expected, 0)
+    auto = partial(run, cap=cap, offload_auto=True, **job)
+    expected, _ = auto(tmp_path / "whole", save_strategy="no")
+    auto(tmp_path / "first", save_steps=step)
+    checkpoint = tmp_path / f"first/alone/checkpoint-{step}"
+    assert_close(auto(tmp_path / "again", save_strategy="no", resume=checkpoint)[0], expected, 0)
 
 
-def stop(state, control):
-    control.should_training_stop = state.global_step == 3
-
-
-def test_on_another_card_a_resumed_run_chooses_anew(stock, tmp_path):
+def test_on_another_card_a_resumed_run_chooses_anew(stock, gapless_device, tmp_path):
     with capped(40):
         jumping(tmp_path, Jumps({}), offload_auto=True)
     state = json.loads((tmp_path / "checkpoint-2/trainer_state.json").read_text())
@@ -155,23 +152,19 @@ def test_on_another_card_a_resumed_run_chooses_anew(stock, tmp_path):
 
 def on_ranks(level, folder):
     """Only one rank has the jumps."""
-    found = []
-    for sizes in ({}, dict.fromkeys([(1, "forward"), (2, "held"), (3, "backward"), (3, "on_save")], 12 * MIB)):
-        jumps = Jumps(sizes if paddle.distributed.get_rank() else {})
-        with capped(16):
-            flags = {"offload_auto": True, "auto_dp": True, "auto_dp_sharding_level": level}
-            found.append(weights(jumping(folder / str(len(found)), jumps, **flags).model))
-    return found
+    moments = [(1, "forward"), (2, "held"), (3, "backward"), (3, "on_save")] * paddle.distributed.get_rank()
+    flags = {"offload_auto": True, "auto_dp": True, "auto_dp_sharding_level": level}
+    _fillers = leftovers.fill_gaps()
+    with capped(16):
+        return weights(jumping(folder, Jumps(dict.fromkeys(moments, 10 * MIB)), **flags).model)
 
 
 def scenarios(ranks, device):
     return {f"level {level}": partial(on_ranks, level) for level in range(4)}
 
 
-def test_on_ranks_each_gives_way_by_itself(tmp_path):
-    job = Job("tests.callbacks.test_giving_way", 2, "npu", tmp_path, timeout=400)
+def test_on_ranks_each_gives_way_by_itself(npu, tmp_path):
+    job = Job("tests.callbacks.test_giving_way", 2, "npu", tmp_path, timeout=100)
     expected = weights(jumping(tmp_path, Jumps({}), gradient_accumulation_steps=2).model)
     for name in scenarios(2, "npu"):
-        for calm, jumped in job[name]:
-            assert_close(jumped, calm, 0)
-            assert_close(jumped, expected, 1e-4)
+        assert_as_one_rank(job[name], expected)

@@ -39,6 +39,17 @@ class Failure(str):
     pass
 
 
+def alone(call, folder, timeout=300):
+    """What `call(folder)` returns in a new process, on a device on which nothing has been before."""
+    folder.mkdir(parents=True)
+    (folder / "call.pickle").write_bytes(pickle.dumps(call))
+    return Job(__name__, 1, "npu", folder, timeout=timeout)["alone"][0]
+
+
+def scenarios(ranks, device):
+    return {"alone": lambda folder: pickle.loads((folder.parent / "call.pickle").read_bytes())(folder)}
+
+
 def main(module, device, folder, *only):
     import paddle
 

@@ -57,6 +57,7 @@ class Pressure:
         self.has_given_way = False
         self._givers: WeakKeyDictionary[Giver, None] = WeakKeyDictionary()
         self._look_at = 0  # the live bytes past which `_make_room` is called
+        self.usual = budget // 8  # the largest request that is expected to recur
         self._interruption: BaseException | None = None
         self._is_active = False
         if tap := devices.tap():
@@ -76,6 +77,7 @@ class Pressure:
         """Between two stages of a step. The allocator may have reserved more, although tensors have not grown."""
         self.raise_interruption()
         self.expect_more()
+        _ask_in_time()
         if self._is_limit and devices.reserved_bytes() > self.budget:
             _listen(0, False)
 
@@ -112,7 +114,8 @@ class Pressure:
             devices.free_cache()  # or a small tensor would settle in a large chunk, and keep all of it
             self.has_given_way, has_freed, wanted = True, True, 0
         after = devices.live_bytes() + size
-        self._look_at = after + max(self._step, 0 if self._is_limit else self._unreserved() - size)
+        ahead = max(self._step, 0 if self._is_limit else self._unreserved() - size)
+        self._look_at = max(after + ahead, min(self._look_at, self.budget))
         if after < self.budget:
             self._look_at = min(self._look_at, self.budget)
         return has_freed
@@ -171,6 +174,7 @@ def _make_room(size: int, was_refused: bool, costs: Sequence[Cost]) -> bool:
 
 
 def _ask_in_time() -> None:
-    first = min((pressure._look_at for pressure in list(_pressures) if pressure._is_active), default=None)
+    active, live = [pressure for pressure in list(_pressures) if pressure._is_active], devices.live_bytes()
     if tap := devices.tap():
-        tap.ask_after(None if first is None else first - devices.live_bytes())
+        tap.ask_after(min((pressure._look_at - live for pressure in active), default=None))
+        tap.cache_up_to(max((pressure.usual for pressure in active), default=None))

@@ -20,6 +20,11 @@ class Appetite:
     gradients: int  # the largest sum that a wave would make, in fp32
     fetched: int  # the weights that it has brought to the device
 
+    def is_refuted_by(self, other: "Appetite") -> bool:
+        """Whether it falls far short of what another micro-batch has taken."""
+        allowed = PASSING_WASTE * max(1, other.batch.times(self.batch))
+        return other.working > allowed * self.working or other.carried > allowed * self.carried
+
     def most(self, batches: Sequence[Batch], room: int, host_room: int) -> int:
         """The size of the largest round that fits, whichever of these it has."""
         growths = sorted((max(1, batch.times(self.batch)) for batch in batches), reverse=True)

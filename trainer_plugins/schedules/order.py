@@ -79,7 +79,7 @@ class Order:
         return original(*args, **kwargs)
 
     def _on_save(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._runner.forget()
+        self._runner.after_save()
         return original(*args, **kwargs)
 
     def _streams(self) -> bool:
@@ -128,6 +128,7 @@ class Order:
         exchange, count = setting.step.exchange, len(self._waiting)
         most = min(exchange.of_all_ranks(self._runner.most(setting, self._waiting)))
         losses = self._run_waiting(setting, most)
+        self._runner.end_step()
         if cause := next(filter(None, exchange.of_all_ranks(self._runner.cause)), None):
             self._say_why(cause)
         elif count > 1 and most == 1:

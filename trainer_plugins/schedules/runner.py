@@ -1,11 +1,15 @@
 """Runs micro-batches in trials and rounds, and keeps what those show from one step to the next."""
 
+from dataclasses import asdict, replace
 from typing import Any
 
+from trainer_plugins.compat.trainers import records
 from trainer_plugins.compat.trainers.trainer_types import AnyTrainer
 from trainer_plugins.foundation.log import logger
 from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.memory import room
+from trainer_plugins.planning.fitting import Batch
+from trainer_plugins.planning.placement import Placement
 from trainer_plugins.runtime.activations import offload_activations
 from trainer_plugins.schedules.appetite import Appetite
 from trainer_plugins.schedules.batches import MicroBatch
@@ -17,12 +21,15 @@ from trainer_plugins.schedules.trial import Trial
 from trainer_plugins.training.run import Run
 
 _TRIALS = 2  # a first pass sets things up and prefetches nothing, and only the second sees the loader at work
+_RECORD = "rounds"
 _MISSES = 3  # rounds in a row whose draws were not foreseen
 
 # Note [Rounds and resuming]
-# A resumed run has to add its gradients in the order of the run that went on. One round adds them in stock's order, but
-# two give (a + b) + (c + d). So a step with a trial or a setback runs the rest one by one, which equals a single round.
-# And after a save, a run forgets what it has measured, and so does next what a resumed one would.
+# A resumed run has to add its gradients in the order of the run that went on: two rounds give (a + b) + (c + d). So a
+# checkpoint has the measurement from which the rounds follow. The trials of a new process then run inside the first
+# round, whose micro-batches go one by one, and that adds them as the round would have. From level 2 on it does not,
+# since a round's sum is rounded for the other ranks. There a run forgets its measurement after each save, and so does
+# next what a resumed one does.
 
 
 class Runner:
@@ -31,28 +38,33 @@ class Runner:
         self.cause: str | None = None  # for which the rest of the run keeps stock's order
         self._forecast, self._trials_due, self._misses = DrawForecast(), _TRIALS, 0
         self._appetite: Appetite | None = None
-        self._placement = run.placement  # at which that was measured
+        self._placement: Placement | None = None  # at which that was measured
         self._limit: int | None = None  # of a round's size, once one has run out of memory
         self._sent = 0  # the most activations that the host has held at once. That memory is used again
         self._offloading: tuple[Patches, Appetite] | None = None  # ours, with the appetite from before it
         self._has_tried_the_host = self._is_one_by_one = False
 
-    def forget(self) -> None:
+    def after_save(self) -> None:
         """See Note [Rounds and resuming]."""
-        self._forecast, self._trials_due, self._misses = DrawForecast(), _TRIALS, 0
-        self._appetite = self._limit = None
+        if self._run.placement.level >= 2:
+            self._forecast, self._misses, self._appetite, self._limit = DrawForecast(), 0, None, None
+
+    def end_step(self) -> None:
+        if self._appetite and self._run.placement.level < 2:
+            record = {"flags": self._flags(), "limit": self._limit, "appetite": asdict(self._appetite)}
+            records.write(self._trainer.state, _RECORD, record)
 
     def begin_step(self) -> None:
         """After an evaluation, the first micro-batch switches the model back, which in a round would be a change."""
         if self._placement != self._run.placement:
-            self._placement, self._appetite = self._run.placement, None
-        if self._appetite is None or not self._trainer.model.training:
-            self._trials_due = max(1, self._trials_due)
-        self._is_one_by_one = self._trials_due > 0
+            self._appetite = None if self._placement else self._recorded()
+            self._placement = self._run.placement
+        due = _TRIALS if self._appetite is None else int(not self._trainer.model.training)
+        self._trials_due, self._is_one_by_one = max(due, self._trials_due), False
 
     def runs_at_once(self) -> bool:
         """Whether a micro-batch has nothing to gain by waiting."""
-        return bool(self.cause or self._trials_due or self._is_one_by_one)
+        return bool(self.cause or self._appetite is None)
 
     def most(self, setting: Setting, batches: list[MicroBatch]) -> int:
         """How many of these fit in one round."""
@@ -78,11 +90,24 @@ class Runner:
             chosen = rest[: 1 if self._is_one_by_one else -(-len(rest) // rounds)]
             if self.cause:
                 losses.append(rest[0].run())
-            elif self._trials_due or (len(chosen) == 1 and self._is_new(rest[0])):
-                losses.append(self._trial(setting, rest[0]))
+            elif len(chosen) == 1 and self._is_new(rest[0]):
+                losses.append(self._trial(setting, rest[0], measures=True))
+            elif self._trials_due:
+                losses += [self._trial(setting, one) if self._trials_due else one.run() for one in chosen]
             else:
                 losses += self._round(setting, chosen) if len(chosen) > 1 else [rest[0].run()]
         return losses
+
+    def _flags(self) -> list[str]:
+        offload = self._run.placement.offload
+        return replace(offload, directory=None).flags() if offload else []
+
+    def _recorded(self) -> Appetite | None:
+        record = records.read(self._trainer.state, _RECORD)
+        if not record or record["flags"] != self._flags() or self._run.placement.level >= 2:
+            return None
+        self._limit = record["limit"]
+        return Appetite(**record["appetite"] | {"batch": Batch(*record["appetite"]["batch"])})
 
     def _fitting(self, measured: Appetite, batches: list[MicroBatch]) -> int:
         on_device, on_host = room.for_passes(self._run.placement.room), room.on_host() + self._sent
@@ -101,15 +126,17 @@ class Runner:
             if offload_activations(self._trainer.model, self._run.link, patches):
                 self._offloading, self._trials_due = (patches, measured), 1
 
-    def _trial(self, setting: Setting, batch: MicroBatch) -> Any:
+    def _trial(self, setting: Setting, batch: MicroBatch, *, measures: bool = False) -> Any:
         trial = Trial(setting, batch)
         loss, measured = trial.run()
         is_first, self._trials_due = self._trials_due == _TRIALS, max(0, self._trials_due - 1)
         self._forecast.learn(batch.dimensions, trial.draws)
         if not is_first:
             self.cause = trial.cause
-            if self._offloading or self._appetite is None or batch.size.times(self._appetite.batch) >= 1:
+            if measures or self._offloading:
                 self._appetite = measured
+            elif self._appetite and self._appetite.is_refuted_by(measured):  # the job has been changed
+                self._appetite, self._is_one_by_one = measured, True
         return loss
 
     def _round(self, setting: Setting, batches: list[MicroBatch]) -> list[Any]:

@@ -77,6 +77,7 @@ class AutoFit:
         if run.activations:
             run.activations.yield_to(self._pressure)
         self._cache.pager.refill(reserve := self._choice.working if self._choice else 0)
+        self._pressure.usual = max(reserve, self._pressure.budget // 8) if self._choice else self._pressure.budget
         for residency in filter(None, map(placing.residency_of, self._models)) if spares.are_lasting else ():
             spares.fill(residency.groups, reserve)
         self._pressure.look()

@@ -6,6 +6,7 @@ from trainer_plugins.compat.trainers.trainer_types import AnyTrainer
 from trainer_plugins.foundation.log import size_text
 from trainer_plugins.gradients import borrowed_gradients
 from trainer_plugins.planning import footprint
+from trainer_plugins.planning.placement import Offload
 from trainer_plugins.training.run import Run
 
 
@@ -28,6 +29,8 @@ def explain(error: BaseException, trainer: AnyTrainer, run: Run | None) -> Memor
 
 
 def _held(trainer: AnyTrainer, run: Run | None) -> dict[str, int]:
+    if run and run.cache:  # a plan would count what has given way
+        return {"weights": _on_device(trainer.model.parameters())}
     if run and (step := run.active_step()):
         planned = {kind: places.device for kind, places in footprint.by_kind(step.blueprint.plan).items()}
         return planned | {"weights": _on_device(trainer.model.parameters()) or planned["weights"]}
@@ -47,8 +50,8 @@ def _on_device(values: list[Tensor]) -> int:
 
 def _remedy(trainer: AnyTrainer, run: Run | None, is_mostly_activations: bool) -> str:
     offload, args = run.placement.offload if run else None, trainer.args
-    if getattr(args, "offload_auto", False) and offload and offload.ratio < 1:
-        return "Leave more room with a lower --offload_device_memory."
+    if run and run.cache and run.placement.pages_weights:  # all that could has given way
+        offload = Offload(gradients=True, parameters=True, activations=True)
     for_the_model = {
         "--offload_optimizer": offload is not None,
         "a higher --offload_ratio": offload is None or offload.ratio == 1,

@@ -13,7 +13,11 @@ that table, in which two methods are replaced. In C++ they would read:
         catch (...) { if (!ask(size, true)) throw; }
       }
     }
-    void free(Allocator* self, Allocation* allocation) { live -= allocation->size; original(self, allocation); }
+    void free(Allocator* self, Allocation* allocation) {
+      live -= allocation->size;
+      if (allocation->size <= usual) return original(self, allocation);
+      free_idle_chunk = true; original(self, allocation); free_idle_chunk = as_set;
+    }
 
 `ask` calls Python. That allocator holds no lock, so Python may free tensors there. Threads that Python does not know,
 such as that of Paddle's reader, never ask: whoever has the interpreter's lock may be waiting for them.
@@ -21,12 +25,13 @@ such as that of Paddle's reader, never ask: whoever has the interpreter's lock m
 
 import atexit
 import ctypes
+import re
 import sys
 from collections.abc import Callable
 
 import paddle
 
-from trainer_plugins.compat.native import catcher, references, self_tests, symbols
+from trainer_plugins.compat.native import catcher, idle_chunks, references, self_tests, symbols
 from trainer_plugins.compat.native.self_tests import WORD, require
 from trainer_plugins.compat.paddle import tensors
 
@@ -40,7 +45,6 @@ _OF_PLACE = symbols.Function(_PURPOSE, "_ZN6paddle6memory10allocation15Allocator
 _CONTEXTS = symbols.Function(_PURPOSE, "_ZN3phi17DeviceContextPool8InstanceEv")
 _CONTEXT = symbols.Function(_PURPOSE, "_ZN3phi17DeviceContextPool3GetERKNS_5PlaceE")
 _OF_CONTEXT = symbols.Function(_PURPOSE, "_ZNK3phi13DeviceContext12GetAllocatorEv")
-FUNCTIONS = _ALLOCATE, _FREE, _FACADE, _OF_PLACE, _CONTEXTS, _CONTEXT, _OF_CONTEXT
 _RUNTIME = "__gxx_personality_v0", "__cxa_begin_catch", "__cxa_end_catch", "__cxa_rethrow"
 _THREAD_STATE = "PyGILState_GetThisThreadState"
 _METHODS, _HEAD = 32, 2  # more than a table has; and the words before its first method, which name the class
@@ -124,7 +128,18 @@ define void @release(i8* %self, i8* %allocation) {
   %bytes = call i64 @size_of(i8* %allocation)
   atomicrmw sub i64* %live, i64 %bytes monotonic
   %original = inttoptr i64 FREE to void (i8*, i8*)*
+  %usual = call i64* @figure(i64 4)
+  %largest = load atomic i64, i64* %usual monotonic, align 8
+  %is_unusual = icmp sgt i64 %bytes, %largest
+  br i1 %is_unusual, label %to_device, label %to_cache
+to_cache:
   call void %original(i8* %self, i8* %allocation)
+  ret void
+to_device:
+  %flag = inttoptr i64 IDLE_FLAG to i8*
+  store volatile i8 1, i8* %flag
+  call void %original(i8* %self, i8* %allocation)
+  store volatile i8 IDLE_SETTING, i8* %flag
   ret void
 }
 """
@@ -133,7 +148,7 @@ define void @release(i8* %self, i8* %allocation) {
 class _Figures(ctypes.Structure):
     """In the order of `@figure`. Bytes count from when the tap began, so only their differences mean anything."""
 
-    _fields_ = tuple((name, ctypes.c_int64) for name in ("live", "peak", "limit", "listener"))
+    _fields_ = tuple((name, ctypes.c_int64) for name in ("live", "peak", "limit", "listener", "usual"))
 
 
 class Tap:
@@ -145,7 +160,7 @@ class Tap:
 
     def __init__(self) -> None:
         self.listener: Listener = lambda *_: False  # it must not raise
-        self._figures = _Figures(limit=sys.maxsize)
+        self._figures = _Figures(limit=sys.maxsize, usual=sys.maxsize)
         self._callback = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64, ctypes.c_int32)(self._ask)
         self._tables: list[object] = []
         with self_tests.testing(_PURPOSE):
@@ -167,6 +182,10 @@ class Tap:
         """The listener hears of each request with which tensors would take that much more than now. None: of none."""
         self._figures.limit = sys.maxsize if size is None else self._figures.live + size
 
+    def cache_up_to(self, size: int | None) -> None:
+        """Larger tensors go back to the device as they are freed. A small one would settle in their chunk for good."""
+        self._figures.usual = sys.maxsize if size is None else size
+
     def restart_peak(self) -> None:
         self._figures.peak = self._figures.live
 
@@ -182,9 +201,10 @@ class Tap:
         linked = {name: catcher.address_of(symbols.library(), name) or 0 for name in names}
         linked[_THREAD_STATE] = catcher.address_of(ctypes.pythonapi, _THREAD_STATE) or 0
         require(all(linked.values()), "the C++ runtime lacks a function")
-        source = _SOURCE.replace("FIGURES", str(ctypes.addressof(self._figures)))
-        source = source.replace("ALLOCATE", str(symbols.address(_ALLOCATE))).replace("SIZE_OFFSET", str(size_offset))
-        self._engine = catcher.compiled(source.replace("FREE", str(symbols.address(_FREE))), linked)
+        numbers = {"FIGURES": ctypes.addressof(self._figures), "SIZE_OFFSET": size_offset}
+        numbers |= {"ALLOCATE": symbols.address(_ALLOCATE), "FREE": symbols.address(_FREE)}
+        numbers |= {"IDLE_FLAG": symbols.address(idle_chunks.FLAG), "IDLE_SETTING": int(idle_chunks.setting())}
+        self._engine = catcher.compiled(re.sub("|".join(numbers), lambda name: str(numbers[name[0]]), _SOURCE), linked)
         methods = [self._engine.get_function_address(name) for name in ("allocate", "release")]
         require(catcher.is_known_to_unwinder(linked[catcher.FIND_FRAME], methods[0]), "exceptions would abort")
         return methods

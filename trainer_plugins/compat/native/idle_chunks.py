@@ -7,6 +7,7 @@ under the lock. Python cannot set that flag, so this writes its variable.
 
 import ctypes
 from contextlib import suppress
+from functools import cache
 
 import paddle
 
@@ -15,11 +16,17 @@ from trainer_plugins.compat.native import symbols
 FLAG = symbols.Function("empty its cache", "_ZN12paddle_flags21FLAGS_free_idle_chunkE")
 
 
+@cache
+def setting() -> bool:
+    """The user's. Read it before anything of ours writes the flag."""
+    return ctypes.c_bool.from_address(symbols.address(FLAG)).value
+
+
 def free() -> None:
     flag = ctypes.c_bool.from_address(symbols.address(FLAG))
     with suppress(MemoryError):  # Paddle has then emptied the cache itself
         smallest = paddle.empty([1], "uint8")
-        before, flag.value = flag.value, True
+        before, flag.value = setting(), True
         try:
             del smallest
         finally:
