@@ -6,11 +6,11 @@ from copy import copy
 from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
 from typing import Any, ClassVar
 
-from trainer_plugins.callbacks import auto_dp, notices, offload
+from trainer_plugins.callbacks import auto_dp, notices, offload, stock_sharding
 from trainer_plugins.callbacks.flatten import NpuFlattenCallback
 from trainer_plugins.callbacks.offload_activations import ActivationsCallback
 from trainer_plugins.compat import names
-from trainer_plugins.compat.trainers import packages
+from trainer_plugins.compat.trainers import fleet, packages
 from trainer_plugins.compat.trainers.packages import Package
 from trainer_plugins.flags import Flags, is_null
 from trainer_plugins.planning.placement import check_bucket, check_level
@@ -51,6 +51,7 @@ class ArgumentsMixin(Flags):
 
     _default_sharding: ClassVar[str] = ""
     _has_implied_offload = False  # whether `offload_optimizer` is on only for the sake of another flag
+    _taken_sharding: str | None = None  # the `--sharding` that `--auto_dp` runs in fleet's place
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -79,11 +80,13 @@ class ArgumentsMixin(Flags):
     def __post_init__(self) -> None:
         if getattr(self, "sharding", "") is None:
             self.sharding = "" if self.auto_dp else self._default_sharding
+        check_level(self.auto_dp_sharding_level)
+        if taken := stock_sharding.take_over(self):
+            self._taken_sharding = taken
         check_bucket(self.optimizer_bucket_mb)
         offload.from_flags(self)
         if self.offload_optimizer:
             offload.refuse_rivals(self)
-        check_level(self.auto_dp_sharding_level)
         if self.auto_dp:
             auto_dp.refuse_other_parallelism(self)
         if isinstance(report_to := vars(self).get("report_to"), tuple):  # stock would take it for one name
@@ -93,6 +96,8 @@ class ArgumentsMixin(Flags):
         self.to_static = to_static and not self.auto_dp  # and this on several ranks, for the sake of its own reduction
         super().__post_init__()  # type: ignore[misc]
         self.flatten_param_grads, self.to_static = flatten, to_static
+        if taken:  # a recipe that was written for sharding may ask fleet for its groups
+            fleet.start_on_several_ranks()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FLAGS and is_null(value):  # see Note [Null in a job file]
@@ -112,13 +117,18 @@ class ArgumentsMixin(Flags):
         """`SFTTrainer` rebuilds arguments of this name as an `SFTConfig`, which knows our flags only under `run`."""
         caller = sys._getframe(1)
         is_in_sft = caller.f_globals.get("__name__", "").endswith(names.SFT_MODULE)
-        if is_in_sft and caller.f_code.co_name == names.SFT_REBUILDER and not hasattr(self, "_adopted_class"):
+        is_rebuilding = is_in_sft and caller.f_code.co_name == names.SFT_REBUILDER
+        if is_rebuilding and not hasattr(self, "_adopted_class"):
             raise TypeError(
                 "SFTTrainer needs an SFTConfig, and would drop the flags of trainer_plugins.TrainingArguments. Use "
                 "`class Arguments(trainer_plugins.ArgumentsMixin, SFTConfig): ...`, or start the unedited script "
                 "with `python -m trainer_plugins run`."
             )
-        return super().to_dict()  # type: ignore[misc]
+        values: dict[str, Any] = super().to_dict()  # type: ignore[misc]
+        if is_rebuilding:  # the copy has to tell what was asked for from what follows, as these arguments did
+            values["sharding"] = self._taken_sharding or " ".join(fleet.sharding_words(self))
+            values["offload_optimizer"] = self.offload_optimizer and not self._has_implied_offload
+        return values
 
     def _list_callbacks(self) -> None:
         """`report_to` is the one argument through which a stock trainer takes callbacks."""

@@ -7,6 +7,7 @@ from typing import Any
 from paddle.nn import Layer
 
 from trainer_plugins.access import whole
+from trainer_plugins.callbacks import stock_sharding
 from trainer_plugins.callbacks.auto_dp import AutoDPCallback
 from trainer_plugins.callbacks.base import StepCallback, wrapping
 from trainer_plugins.callbacks.offload_activations import ActivationsCallback
@@ -47,6 +48,7 @@ class TrainerMixin:
             if all(collectives.of_all_ranks(readable)):
                 self._has_checked_weights = True
                 return resuming.load_optimizer_to_host(self, Path(checkpoint))
+            stock_sharding.refuse_state_in_parts(Path(checkpoint))
         load(checkpoint)
 
     @overriding

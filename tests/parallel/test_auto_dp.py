@@ -165,7 +165,7 @@ REFUSALS = {
     "no such layer": lambda: {"auto_dp_exclude_layer": by_rank(["lm_head"], ["decoder"])},
     "models differ": lambda: {"model": lambda: llama(TINY | {"num_hidden_layers": by_rank(1, 2)})},
     "options differ": lambda: {"auto_dp_sharding_level": by_rank(1, 3)},
-    "Remove one of them": lambda: {"sharding": "stage1"},
+    "Remove one of them": lambda: {"tensor_parallel_degree": 2},
     "has or makes distributed tensors": lambda: {"model": partial(Distributed, placed=True)},
     "DataParallel crashes": lambda: {"model": partial(Distributed, placed=False)},
 }

@@ -79,12 +79,6 @@ def resumed(flags, source, folder):
     return outcome(train(folder, folder.parent / source / "checkpoint-2", **flags))
 
 
-def refused(stage, folder):
-    with pytest.raises(ValueError, match=f"does not work with --sharding {stage}"):
-        train(folder, offload_optimizer=True, sharding=stage, sharding_parallel_degree=2)
-    return True
-
-
 def scenarios(ranks, device):
     mode = os.environ["FLEET_MODE"]
     found = {
@@ -93,8 +87,6 @@ def scenarios(ranks, device):
         for name, ours in OURS.items()
     }
     found["fp32 resumed"] = partial(resumed, MODES[mode] | OURS["both"], "fp32 host")
-    if mode == "stage1":
-        found |= {stage: partial(refused, stage) for stage in ("stage2", "stage3")}
     return found
 
 
@@ -124,8 +116,3 @@ def test_the_broadcasts_of_tensor_parallelism_reach_offloaded_state(job, precisi
     names = [name for name in first if "embedding" in name and (precision == "fp32" or "moment" not in name)]
     assert len(names) >= 4
     assert_close({name: second[name] for name in names}, {name: first[name] for name in names}, 0)
-
-
-@pytest.mark.parametrize("stage", ["stage2", "stage3"])
-def test_later_stages_are_refused_by_name(job, stage):
-    assert job("stage1")[stage] == [True, True]

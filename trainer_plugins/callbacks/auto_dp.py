@@ -112,6 +112,6 @@ def _refuse_distributed(values: Iterable[Tensor]) -> None:
 def refuse_other_parallelism(args: Arguments, optimizer: AnyOptimizer = None) -> None:
     if modes := fleet.modes(args, optimizer):
         raise ValueError(
-            f"--auto_dp cannot be combined with {modes[0]}. Remove one of them: --auto_dp_sharding_level 1, 2 and 3 "
-            "do the work of --sharding stage1, stage2 and stage3."
+            f"--auto_dp cannot be combined with {modes[0]}. Remove one of them. --sharding runs as a level of "
+            "--auto_dp if that flag is given when the arguments are made."
         )

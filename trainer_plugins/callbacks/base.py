@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from paddle.nn import Layer
 
-from trainer_plugins.callbacks import notices
+from trainer_plugins.callbacks import notices, preferences
 from trainer_plugins.compat import versions
 from trainer_plugins.compat.paddle import optimizers
 from trainer_plugins.compat.paddle.callers import Caller
@@ -35,6 +35,7 @@ class StepCallback(TrainerCallback):
     def on_init_end(self, args: Arguments, state: State, control: Control, **kwargs: object) -> None:
         if caller := trainers.calling(state):
             trainers.around_wrapping(caller.owner, partial(wrapping, caller.owner))
+            preferences.serve(caller.owner)
 
     def streams(self, args: Arguments) -> bool:
         """Whether it will keep the weights on the host."""
@@ -87,7 +88,8 @@ class StepCallback(TrainerCallback):
         if unverified := [mode for mode in fleet.modes(args, optimizer) if mode not in fleet.VERIFIED]:
             raise ValueError(
                 f"{type(self).__name__} does not work with {unverified[0]}. It works with plain data parallelism, "
-                f"{', '.join(fleet.VERIFIED)}, and --auto_dp, whose levels 2 and 3 replace stage2 and stage3."
+                f"{', '.join(fleet.VERIFIED)}, and --auto_dp. stage2 and stage3 run as its levels 2 and 3 if a flag of "
+                "trainer_plugins is given when the arguments are made."
             )
         run = configure(optimizer, lambda placement: self._place(with_common_flags(placement, args), args), model=model)
         fleet.let_sync_reach_the_host(optimizer, run.until_the_end, run.placement.bucket_bytes)

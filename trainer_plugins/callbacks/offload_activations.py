@@ -2,7 +2,7 @@
 
 from paddle.nn import Layer
 
-from trainer_plugins.callbacks import master_gradients
+from trainer_plugins.callbacks import master_gradients, preferences
 from trainer_plugins.compat.paddle.optimizers import AnyOptimizer
 from trainer_plugins.compat.trainers import trainers
 from trainer_plugins.compat.trainers.trainer_types import Arguments, Control, State
@@ -22,6 +22,7 @@ class ActivationsCallback(TrainerCallback):
     def on_init_end(self, args: Arguments, state: State, control: Control, **kwargs: object) -> None:
         if caller := trainers.calling(state):
             long_sequences.serve_evaluations(caller.owner, self)
+            preferences.serve(caller.owner)
 
     def on_train_begin(
         self,

@@ -97,6 +97,10 @@ NPU_PLUGIN = _declare(_STEP, "{trainer}.trainer.plugins.npu_plugin")
 SFT_MODULE = ".sft_trainer"
 SFT_REBUILDER = _declare(_STEP, f"paddlenlp.trl{SFT_MODULE}:SFTTrainer.__init__", "to_dict", since=(3,))
 _declare(_STEP, f"paddleformers.cli.train.sft{SFT_MODULE}:SFTTrainer.{SFT_REBUILDER}", "to_dict")
+FLEET_WRAPPER = "distributed_model"
+REFERENCE_WRAPPER = _declare(_STEP, "paddlenlp.trl.dpo_trainer:DPOTrainer._wrap_ref_model", FLEET_WRAPPER, since=(3,))
+_declare(_STEP, f"paddlenlp.trl.kto_trainer:KTOTrainer.{REFERENCE_WRAPPER}", FLEET_WRAPPER, since=(3,))
+_declare(_STEP, f"paddleformers.cli.train.dpo.dpo_trainer:DPOTrainer.{REFERENCE_WRAPPER}", FLEET_WRAPPER)
 
 # Gradients and optimizers.
 _MIXED = f"{_FLEET}.utils.mix_precision_utils"

@@ -12,18 +12,49 @@ from trainer_plugins.compat import names
 from trainer_plugins.compat.paddle import callers, devices, optimizers, tensors
 from trainer_plugins.compat.paddle.optimizers import AnyOptimizer
 from trainer_plugins.compat.paddle.tensors import Tensor
-from trainer_plugins.compat.trainers.trainer_types import Arguments
+from trainer_plugins.compat.trainers.trainer_types import AnyTrainer, Arguments
 from trainer_plugins.foundation.patches import Patches
+
+RELEASE_GRADS = "enable_release_grads"
+STATE_PARTS = "optimizer.*shard*.pdopt"
+_SHARDING_DEGREES = ("sharding_degree", "sharding_parallel_degree", "sharding_parallel_size")
+_TUNING_FLAGS = {"sd_release_grads": RELEASE_GRADS, "stage2_overlap": "enable_stage2_overlap"}
 
 
 def _degree(args: Arguments, *options: str) -> int:
     return max(getattr(args, name, None) or 1 for name in options)
 
 
+def sharding_words(args: Arguments) -> list[str]:
+    """Such as ["stage2", "offload"], whether or not the stock class has parsed them yet."""
+    sharding = getattr(args, "sharding", None) or []
+    if sharding is True:
+        return ["stage1"]
+    return sharding.split() if isinstance(sharding, str) else [getattr(stage, "value", stage) for stage in sharding]
+
+
+def sharding_degree(args: Arguments) -> int | None:
+    """The ranks in each group that shards, or None for all of them."""
+    given = [degree for name in _SHARDING_DEGREES if (degree := getattr(args, name, -1)) not in (-1, None)]
+    return max(1, *given) if given else None
+
+
+def sharding_tuning(args: Arguments) -> list[str]:
+    """The words of `--sharding_parallel_config`, with the flags into which paddleformers has turned two of them."""
+    words = (getattr(args, "sharding_parallel_config", None) or "").replace(",", " ").split()
+    words += [word for flag, word in _TUNING_FLAGS.items() if getattr(args, flag, False)]
+    return list(dict.fromkeys(words))
+
+
+def turn_sharding_off(args: Arguments) -> None:
+    """Before the stock class completes the arguments, which is when it starts fleet."""
+    args.sharding = ""
+    vars(args).update({name: -1 for name in _SHARDING_DEGREES if name in vars(args)})
+
+
 def modes(args: Arguments, optimizer: AnyOptimizer) -> list[str]:
     """The kinds in use beyond plain data parallelism, named as the user asked for them."""
-    sharding = getattr(args, "sharding", None) or []
-    stages = sharding.split() if isinstance(sharding, str) else [getattr(stage, "value", stage) for stage in sharding]
+    stages = sharding_words(args)
     links = optimizers.chain(optimizer) if optimizer is not None else []
     is_group_sharded = any(type(link).__name__.startswith(names.GROUP_SHARDED_PREFIX) for link in links)
     found = {
@@ -76,9 +107,32 @@ def let_sync_reach_the_host(optimizer: AnyOptimizer, patches: Patches, limit: in
 
 def start_on_one_rank() -> None:
     """paddleformers reads its default checkpoint format through fleet, which it starts only on several ranks."""
+    if paddle.distributed.get_world_size() == 1:
+        _start()
+
+
+def start_on_several_ranks() -> None:
+    """As plain data parallelism, for code that asks fleet for its groups."""
+    if paddle.distributed.get_world_size() > 1:
+        _start()
+
+
+def _start() -> None:
     fleet = paddle.distributed.fleet
-    if paddle.distributed.get_world_size() == 1 and getattr(fleet.fleet, "_hcg", None) is None:
+    if getattr(fleet.fleet, "_hcg", None) is None:
         fleet.init(is_collective=True)
+
+
+def runs_the_models(trainer: AnyTrainer) -> bool:
+    """Whether the trainer's passes need fleet's wrappers, as PaddleFleet's models do even on one card."""
+    return bool(trainer.args.use_hybrid_parallel or getattr(trainer, "using_fleet_model", False))
+
+
+def without_wrapping() -> Patches:
+    """Until they are undone, fleet gives a model back as it is."""
+    patches = Patches()
+    patches.wrap(paddle.distributed.fleet, names.FLEET_WRAPPER, lambda _, model: model)
+    return patches
 
 
 class _WithoutReducer(paddle.DataParallel):
