@@ -25,7 +25,7 @@ STOCK_LOG := build/example-capped-stock.log
 RANK_LOGS := build/example-ranks
 RANK_SECONDS := 300
 
-.PHONY: example example-lora example-classify example-capped example-ranks test test-pairings lint bench
+.PHONY: example example-lora example-classify example-dpo example-capped example-ranks test test-pairings lint bench
 .PHONY: environment pairing-environments $(PAIRINGS:%=test-pairing-%)
 
 example: $(ENV)
@@ -36,6 +36,9 @@ example-lora: $(ENV)
 
 example-classify: $(ENV)
 	$(BIN)/python examples/classify_text.py --offload_optimizer $(ARGS)
+
+example-dpo: $(ENV)
+	$(BIN)/python examples/align_with_dpo.py --offload_auto $(ARGS)
 
 # The script of `make example` on an emulated accelerator that is too small even for the weights.
 example-capped: $(ENV)

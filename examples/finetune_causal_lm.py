@@ -13,8 +13,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from paddlenlp.peft import LoRAConfig, LoRAModel
-from paddlenlp.transformers import AutoModelForCausalLM, PretrainedModel
+from paddlenlp.transformers import AutoModelForCausalLM
 from toolkit import models, python_docs, runs
 from toolkit.files import DataError, FileArguments
 from toolkit.sequences import Encoder, Example, pad
@@ -34,12 +33,7 @@ DEFAULT_FLAGS = [
 
 
 @dataclass
-class ModelArguments:
-    model_name_or_path: str = field(
-        default="HuggingFaceTB/SmolLM2-135M-Instruct", metadata={"help": "A name on the Hugging Face Hub, or a folder."}
-    )
-    lora: bool = field(default=False, metadata={"help": "Train LoRA adapters on the projections, and nothing else."})
-    lora_rank: int = field(default=8, metadata={"help": "The rank of the adapters."})
+class ModelArguments(models.CausalArguments):
     flash_attention: bool = field(default=False, metadata={"help": "Keep no attention scores. The CPU cannot do that."})
 
 
@@ -79,17 +73,9 @@ def encode(
     return [row for group in train_groups for row in group], [row for group in held_out_groups for row in group]
 
 
-def with_lora(model: PretrainedModel, rank: int) -> LoRAModel:
-    dtype = str(model.parameters()[0].dtype).removeprefix("paddle.")
-    return LoRAModel(model, LoRAConfig(target_modules=[r".*_proj"], r=rank, lora_alpha=2 * rank, dtype=dtype))
-
-
 def main() -> None:
     options, data, args = runs.start(DEFAULT_FLAGS, ModelArguments, DataArguments)
-    checkpoint = args.resume_from_checkpoint
-    if checkpoint and options.lora != (Path(checkpoint) / "lora_config.json").exists():
-        # The trainer would load no weights, and go on from the checkpoint's step.
-        raise SystemExit(f"{checkpoint} was saved {'without' if options.lora else 'with'} --lora. Resume it that way.")
+    models.check_checkpoint(args, lora=options.lora)
     items = read(data)
     folder = models.find(options.model_name_or_path)
     train_set, held_out_set = encode(items, folder, data)
@@ -99,7 +85,7 @@ def main() -> None:
     # PaddleNLP reports a tied `lm_head.weight` as newly initialized. It is the embedding, which does load.
     model = models.load(AutoModelForCausalLM, folder, args, use_flash_attention=options.flash_attention)
     if options.lora:
-        model = with_lora(model, options.lora_rank)
+        model = models.with_lora(model, options.lora_rank)
 
     trainer = Trainer(model=model, args=args, data_collator=pad, train_dataset=train_set, eval_dataset=held_out_set)
     report = runs.train(trainer, "loss")
@@ -107,13 +93,7 @@ def main() -> None:
     if trainer.is_world_process_zero():
         report += f"\nSequences:     {len(train_set)} for training, {len(held_out_set)} held out"
         report += f"\nPeak memory:   {runs.peak_memory(args.device)}"
-        if options.lora:
-            adapter = Path(args.output_dir) / "adapter"
-            model.save_pretrained(str(adapter))
-            model.merge()
-            model = model.model
-            report += f"\nAdapter:       {adapter}"
-        print(f"{report}\nModel:         {models.save(model, folder, args)}")
+        print(report + models.save_causal(model, folder, args))
 
 
 if __name__ == "__main__":

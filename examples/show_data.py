@@ -5,9 +5,9 @@ import json
 import sys
 
 from toolkit.files import DataError, FileArguments
-from toolkit.tasks import read_causal, read_labelled
+from toolkit.tasks import read_causal, read_labelled, read_preferences
 
-READERS = {"causal": read_causal, "classify": read_labelled}
+READERS = {"causal": read_causal, "classify": read_labelled, "dpo": read_preferences}
 
 
 def main() -> None:

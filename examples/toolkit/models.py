@@ -4,10 +4,12 @@ import atexit
 import shutil
 import tempfile
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.transformers import PretrainedModel
 
 from trainer_plugins import TrainingArguments, on_host
@@ -20,6 +22,15 @@ TOKENIZER_FILES = [
     "vocab.*",
     "merges.txt",
 ]
+
+
+@dataclass
+class CausalArguments:
+    model_name_or_path: str = field(
+        default="HuggingFaceTB/SmolLM2-135M-Instruct", metadata={"help": "A name on the Hugging Face Hub, or a folder."}
+    )
+    lora: bool = field(default=False, metadata={"help": "Train LoRA adapters on the projections, and nothing else."})
+    lora_rank: int = field(default=8, metadata={"help": "The rank of the adapters."})
 
 
 def find(model: str) -> Path:
@@ -56,6 +67,29 @@ def _linked(folder: Path) -> Path:
     for file in folder.iterdir():
         (links / file.name).symlink_to(file.resolve())
     return links
+
+
+def with_lora(model: PretrainedModel, rank: int) -> LoRAModel:
+    dtype = str(model.parameters()[0].dtype).removeprefix("paddle.")
+    return LoRAModel(model, LoRAConfig(target_modules=[r".*_proj"], r=rank, lora_alpha=2 * rank, dtype=dtype))
+
+
+def check_checkpoint(args: TrainingArguments, *, lora: bool) -> None:
+    """From one of the other kind, the trainer would load no weights, and go on from its step."""
+    checkpoint = args.resume_from_checkpoint
+    if checkpoint and lora != (Path(checkpoint) / "lora_config.json").exists():
+        raise SystemExit(f"{checkpoint} was saved {'without' if lora else 'with'} --lora. Resume it that way.")
+
+
+def save_causal(model: PretrainedModel | LoRAModel, source: Path, args: TrainingArguments) -> str:
+    """Adapters are saved alone, and merged into the model. Returns the report's lines that say where."""
+    report = ""
+    if isinstance(model, LoRAModel):
+        adapter = Path(args.output_dir) / "adapter"
+        model.save_pretrained(str(adapter))
+        model.merge()
+        model, report = model.model, f"\nAdapter:       {adapter}"
+    return f"{report}\nModel:         {save(model, source, args)}"
 
 
 def save(model: PretrainedModel, source: Path, args: TrainingArguments) -> Path:

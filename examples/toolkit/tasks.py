@@ -4,6 +4,7 @@ import re
 import sys
 import unicodedata
 from collections import Counter, defaultdict
+from typing import NamedTuple
 
 from toolkit.files import DataError, FileArguments, Record, read_records
 
@@ -22,6 +23,13 @@ CAUSAL_LAYOUTS = [
 ]
 LABELLED_LAYOUTS = [(text, label) for text in ("text", "sentence") for label in ("label", "category", "class")]
 LABELLED_LAYOUTS.append(("src", "tgt"))
+PREFERENCE_LAYOUTS = [(prompt, "chosen", "rejected") for prompt in ("prompt", "instruction", "question", "input")]
+
+
+class Preference(NamedTuple):
+    prompt: Conversation
+    chosen: str
+    rejected: str
 
 
 def exchange(prompt: str, answer: str) -> Conversation:
@@ -47,10 +55,18 @@ def _causal_item(record: Record) -> str | Conversation:
     prompts, answers = _turns(record, source), _turns(record, target)
     if len(prompts) != len(answers):
         raise DataError(f"{record.place} has {len(prompts)} {source!r} and {len(answers)} {target!r}. Pair them up.")
-    if source == "instruction":
-        prompts[0] = "\n\n".join([prompts[0], *_optional(record, "input"), *_optional(record, "context")])
-    system = [{"role": "system", "content": text} for text in _optional(record, "system")]
-    return system + [message for pair in zip(prompts, answers, strict=True) for message in exchange(*pair)]
+    prompts[0] = _with_context(record, prompts[0])
+    return _system(record) + [message for pair in zip(prompts, answers, strict=True) for message in exchange(*pair)]
+
+
+def _with_context(record: Record, prompt: str) -> str:
+    if record.layout[0] != "instruction":
+        return prompt
+    return "\n\n".join([prompt, *_optional(record, "input"), *_optional(record, "context")])
+
+
+def _system(record: Record) -> Conversation:
+    return [{"role": "system", "content": text} for text in _optional(record, "system")]
 
 
 def _optional(record: Record, name: str) -> list[str]:
@@ -76,6 +92,18 @@ def _messages(record: Record) -> Conversation:
     if not any(message["role"] == "assistant" for message in conversation[1:]):
         raise DataError(f"{record.place} has no answer from the assistant. Add one or remove the row.")
     return conversation
+
+
+def read_preferences(file: FileArguments) -> list[Preference]:
+    """Prompts, each with a better answer and a worse one."""
+    found = []
+    for record in read_records(file, PREFERENCE_LAYOUTS):
+        prompt, chosen, rejected = map(record.text, record.layout)
+        if chosen == rejected:
+            raise DataError(f"{record.place} has the same answer twice. Change one or remove the row.")
+        asking = {"role": "user", "content": _with_context(record, prompt)}
+        found.append(Preference([*_system(record), asking], chosen, rejected))
+    return found
 
 
 def read_labelled(file: FileArguments) -> list[tuple[str, str]]:

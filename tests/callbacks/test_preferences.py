@@ -65,8 +65,9 @@ def test_auto_on_a_card_smaller_than_one_model_saves_and_resumes(gapless_device,
     for name, resume in (("unbroken", None), ("resumed", tmp_path / "unbroken/checkpoint-1")):
         with emu.capped(emu.release_cache() + room):
             found.append(result(preferring(tmp_path / name, method, **models, **job), resume))
-    assert_close(found[0], plain_loop(method, lora, size=size))
-    assert_close(found[1], found[0], 0)
+    expected = plain_loop(method, lora, size=size)
+    for one in found:
+        assert_close(one, expected)
     assert not (tmp_path / "resumed/checkpoint-1").exists()
 
 

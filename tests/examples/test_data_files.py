@@ -7,7 +7,7 @@ import pytest
 from toolkit import python_docs
 from toolkit.files import DataError, FileArguments
 from toolkit.splits import hold_out, hold_out_by_class
-from toolkit.tasks import exchange, read_causal, read_labelled
+from toolkit.tasks import exchange, read_causal, read_labelled, read_preferences
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ROWS = [("Good, really", "pos"), ("Bad café", "neg"), ("NA", "pos")]
@@ -107,8 +107,17 @@ def test_a_broken_conversation_is_named(file, content, message):
         read_causal(file("a.jsonl", content))
 
 
+def test_a_preference_is_a_prompt_and_two_different_answers(file):
+    content = "Rejected;system;instruction;input;chosen\nNo;Be kind;Add;1 and 2;3\n"
+    prompt = [{"role": "system", "content": "Be kind"}, {"role": "user", "content": "Add\n\n1 and 2"}]
+    assert read_preferences(file("a.csv", content)) == [(prompt, "3", "No")]
+    with pytest.raises(DataError, match="line 2 has the same answer twice"):
+        read_preferences(file("a.csv", content.replace("No", "3")))
+
+
 def test_the_samples_of_a_task_hold_the_same_rows():
-    for read, names in [(read_causal, "instructions.*"), (read_labelled, "tickets.*")]:
+    readers = {read_causal: "instructions.*", read_labelled: "tickets.*", read_preferences: "preferences.*"}
+    for read, names in readers.items():
         first, *others = [read(FileArguments(str(path))) for path in (EXAMPLES / "samples").glob(names)]
         assert others and all(other == first for other in others)
 

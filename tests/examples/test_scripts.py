@@ -9,14 +9,17 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
 import pytest
 from paddlenlp.transformers import DistilBertConfig, DistilBertModel, LlamaConfig, LlamaForCausalLM
+from paddlenlp.trl import DPOCriterion
 from paddlenlp.utils.log import logger
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from toolkit.pairs import join
 from toolkit.sequences import IGNORED, Encoder, pad
 from toolkit.tasks import exchange
 
@@ -37,6 +40,7 @@ CAUSAL = ["finetune_causal_lm.py", "llama", f"--train_file={SAMPLES / 'instructi
 JOBS = {
     "full": [*CAUSAL, "--offload_optimizer", "--per_device_train_batch_size=2"],
     "lora": [*CAUSAL, "--lora", "--offload_optimizer", "--flatten_param_grads"],
+    "dpo": ["align_with_dpo.py", "llama", "--offload_auto", "--per_device_train_batch_size=2"],
     "classifier": ["classify_text.py", "distilbert", f"--train_file={SAMPLES / 'tickets.csv'}", "--offload_optimizer"],
 }
 WITHOUT_THE_PACKAGE = """
@@ -124,7 +128,7 @@ def without_the_package(root, outputs):
     return json.loads((root / "results.json").read_text())
 
 
-@pytest.mark.parametrize("name", ["full", "lora"])
+@pytest.mark.parametrize("name", ["full", "lora", "dpo"])
 def test_fine_tuning_lowers_the_held_out_loss(outputs, name):
     before, after = losses(outputs[name])
     assert after < before
@@ -138,7 +142,7 @@ def test_the_classifier_learns_classes_that_can_be_told_apart(root, tmp_path):
 
 
 # The classifier has dropout and two steps an epoch, so it resumes within a later epoch and at the start of one.
-@pytest.mark.parametrize(("name", "step"), [("full", 3), ("lora", 3), ("classifier", 3), ("classifier", 4)])
+@pytest.mark.parametrize(("name", "step"), [("full", 3), ("lora", 3), ("dpo", 3), ("classifier", 3), ("classifier", 4)])
 def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(root, outputs, name, step, tmp_path):
     run_job(root, name, tmp_path, *SAVING, f"--resume_from_checkpoint={root / name}/checkpoint-{step}")
     assert {path.name for path in tmp_path.glob("checkpoint-*")} == {f"checkpoint-{n}" for n in range(step + 1, 7)}
@@ -205,6 +209,29 @@ def test_the_loss_is_on_each_answer_alone(root):
     assert labels[-8:-1].tolist() == inputs[-7:].tolist()
 
 
+def test_two_answers_in_one_row_score_as_each_would_alone(root):
+    paddle.set_device("cpu")
+    model = LlamaForCausalLM(LlamaConfig(num_attention_heads=2, initializer_range=0.5, **SIZES))
+    encoder, rows = Encoder(root / "llama", 64), [("Hi", "Hello", "Go away now"), ("Goodbye", "So long", "No")]
+    pairs = [[encoder.answers(exchange(prompt, answer))[0] for answer in answers] for prompt, *answers in rows]
+    batch = {key: paddle.to_tensor(value) for key, value in join(pairs).items()}
+    labels = [batch.pop(key) for key in ("chosen_labels", "rejected_labels", "response_indexs")]
+    criterion = DPOCriterion(model.config, SimpleNamespace(sft_loss_ratio=0))
+    found = paddle.stack(criterion.dpo_logps(model(**batch), *labels)[:2], 1).numpy()
+
+    def alone(example):
+        logits = model(paddle.to_tensor([example["input_ids"]]))[0][0]
+        return -paddle.nn.functional.cross_entropy(logits, paddle.to_tensor(example["labels"]), reduction="sum").item()
+
+    np.testing.assert_allclose(found, [list(map(alone, pair)) for pair in pairs], rtol=1e-5)
+
+
+def test_dpo_with_lora_starts_as_its_own_reference(npu, root, tmp_path):
+    before, after = losses(run_job(root, "dpo", tmp_path, "--lora", "--device=npu", "--max_steps=4"))
+    assert after < before == round(np.log(2), 3)
+    assert (tmp_path / "adapter/lora_config.json").exists()
+
+
 @pytest.mark.parametrize(
     ("script", "model", "flags"),
     [
@@ -225,6 +252,7 @@ def test_the_other_data_trains(root, tmp_path, script, model, flags):
 @pytest.mark.parametrize(
     ("flag", "message"), [("--train_file=missing.csv", "Cannot read missing.csv"), ("--sequence_length=4", "Raise it")]
 )
-def test_bad_data_ends_with_a_message(root, tmp_path, flag, message):
+@pytest.mark.parametrize("name", ["full", "dpo"])
+def test_bad_data_ends_with_a_message(root, tmp_path, name, flag, message):
     with pytest.raises(SystemExit, match=message):
-        run_job(root, "full", tmp_path, flag)
+        run_job(root, name, tmp_path, flag)

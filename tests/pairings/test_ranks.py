@@ -1,6 +1,8 @@
 """`--auto_dp` on two ranks gives what each installed trainer gives on one, with twice the batch."""
 
 from functools import partial
+from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +10,9 @@ from tests.pairings import installed, runs
 from tests.pairings.runs import assert_close, paddle, train, weights
 from tests.processes.jobs import Job
 from trainer_plugins.compat import versions
+from trainer_plugins.foundation.patches import Patches
+from trainer_plugins.recipes.adoption import Adoption
+from trainer_plugins.recipes.command_line import split
 
 LEVELS = (0, 1, 2, 3)
 DEVICE = installed.DEVICES[-1]  # Paddle cannot load a flex checkpoint on several CPU ranks
@@ -44,6 +49,18 @@ def with_a_late_hook(package, folder, flags=None, **settings):
     return seen
 
 
+def rebuilt(folder):
+    """Under `run`, `SFTTrainer` makes new arguments of plain ones, and the command line applies again."""
+    sft = import_module("paddleformers.cli.train.sft.sft_trainer")
+    with (patches := Patches()):
+        Adoption(split(["--offload_auto", "--auto_dp_sharding_level", "0"]), patches)
+        job = {"device": DEVICE, "sharding": "stage3", "amp_master_grad": False, "report_to": "none"}
+        args = runs.stock("paddleformers").TrainingArguments(str(folder), **job)
+        model, data = runs.llama("paddleformers"), runs.Tokens()
+        args = sft.SFTTrainer(model, args=args, tokenizer=SimpleNamespace(), train_dataset=data).args
+    return type(args).__name__, args.auto_dp, args.auto_dp_sharding_level, args.sharding, args._has_implied_offload
+
+
 def scenarios(ranks, device):
     found = {}
     for package in installed.TRAINERS:
@@ -52,6 +69,9 @@ def scenarios(ranks, device):
         for level in LEVELS:
             flags = {"auto_dp": True, "auto_dp_sharding_level": level}
             found[f"{package}-{level}"] = partial(accumulating, package, flags=flags)
+        found[f"{package}-stage"] = partial(accumulating, package, flags={"offload_optimizer": True}, sharding="stage3")
+    if "paddleformers" in installed.TRAINERS:
+        found["rebuilt"] = rebuilt
     for package in installed.TRAINERS:  # last, since it may stop in the middle of a pass
         found[f"{package}-hook"] = partial(
             with_a_late_hook, package, flags={"auto_dp": True, "offload_gradients": True}
@@ -69,7 +89,7 @@ def device():
     paddle.set_device(DEVICE)
 
 
-@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("level", [*LEVELS, "stage"])
 def test_each_level(job, tmp_path, package, level):
     expected = accumulating(package, tmp_path, per_device_train_batch_size=2)
     for found in job[f"{package}-{level}"]:
@@ -81,6 +101,12 @@ def test_shards_are_saved_and_resumed(job, tmp_path, package, form):
     expected = weights(train(package, tmp_path, per_device_train_batch_size=2))
     for found in job[f"{package}-{form}"]:
         assert_close(found, expected)
+
+
+def test_the_stage_survives_the_rebuilding_of_the_arguments(job, package):
+    if package == "paddlenlp":
+        pytest.skip("its stock SFTTrainer fails on the arguments that it rebuilds")
+    assert job["rebuilt"] == [("SFTConfig", True, 3, [], True)] * 2
 
 
 def test_a_late_hook_sees_the_gradient_or_stops_the_run(job, tmp_path, package):

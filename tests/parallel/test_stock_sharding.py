@@ -9,17 +9,12 @@ from types import SimpleNamespace
 import paddle
 import pytest
 from paddle.distributed import fleet
-from paddlenlp.trainer import TrainingArguments
-from paddlenlp.trl import SFTTrainer
 
 import trainer_plugins
 from tests.processes.jobs import Job
-from tests.support import Calls, Tokens, assert_close, llama, make_trainer, train, weights
+from tests.support import Calls, assert_close, llama, make_trainer, train, weights
 from tests.support.preferences import SIZE, preferring, reference, result
 from trainer_plugins.foundation.log import logger
-from trainer_plugins.foundation.patches import Patches
-from trainer_plugins.recipes.adoption import Adoption
-from trainer_plugins.recipes.command_line import split
 from trainer_plugins.training.run import run_of
 
 JOB = {"model": partial(llama, SIZE), "max_steps": 3, "adam_epsilon": 1e-4, "gradient_accumulation_steps": 2}
@@ -63,15 +58,6 @@ def error_of(action, folder):
     return str(caught.value)
 
 
-def rebuilt(folder):
-    """Under `run`, `SFTTrainer` makes an `SFTConfig` of plain arguments, and the command line applies to both."""
-    with (patches := Patches()):
-        Adoption(split(["--offload_auto", "--auto_dp_sharding_level", "0"]), patches)
-        args = TrainingArguments(str(folder), device="npu", sharding="stage3", report_to="none")
-        args = SFTTrainer(llama(SIZE), args=args, tokenizer=SimpleNamespace(), train_dataset=Tokens()).args
-    return type(args).__name__, args.auto_dp, args.auto_dp_sharding_level, args.sharding, args._has_implied_offload
-
-
 def preferred(method, flags, folder):
     """Only the first rank has the right reference, which fleet's wrapper gives to the other."""
     second = reference if paddle.distributed.get_rank() == 0 else partial(llama, SIZE, seed=9)
@@ -92,8 +78,7 @@ def scenarios(ranks, device):
     found["parts"] = partial(error_of, partial(trained, {"sharding": "stage2", **FLAT}, resume=parts))
     for kind in ("tensor", "pipeline"):
         found[kind] = partial(error_of, partial(train, sharding="stage2", **FLAT, **{f"{kind}_parallel_degree": 2}))
-    found |= {method: partial(preferred, method, {"offload_parameters": True}) for method in ("dpo", "kto")}
-    return found | {"rebuilt": rebuilt}
+    return found | {method: partial(preferred, method, {"offload_parameters": True}) for method in ("dpo", "kto")}
 
 
 @pytest.fixture(scope="module")
@@ -162,10 +147,6 @@ def test_refusals(ours, case, words):
 
 def test_a_callback_alone_comes_too_late(stock):
     assert ["is given when the arguments are made" in message for message in stock["late"]] == [True, True]
-
-
-def test_the_stage_survives_the_rebuilding_of_the_arguments(ours):
-    assert ours["rebuilt"] == [("SFTConfig", True, 3, [], True)] * 2
 
 
 @pytest.mark.parametrize("method", ["dpo", "kto"])

@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -145,14 +146,18 @@ def test_generation_with_flags_from_yaml(recipe, translator, caplog):
     assert np.array_equal(np.load(ours / "generated.npy"), np.load(plain / "generated.npy"))
 
 
-def test_dpo_streams_its_reference_model_too(recipe, pretrained, monkeypatch):
-    monkeypatch.setattr(fleet, "distributed_model", fleet.distributed_model)  # the script replaces it
-    plain, auto, streamed = (
-        recipe("dpo.py", words, model_name_or_path=pretrained) for words in (None, ["--offload_auto"], STREAMED)
-    )
+def test_dpo_on_one_card_streams_its_reference_model_too(recipe, pretrained, monkeypatch, tmp_path):
+    job = {"model_name_or_path": pretrained, "save_strategy": "steps", "save_steps": 2}
+    streamed = recipe("dpo.py", STREAMED, **job)
     assert recipe.peak < Path(pretrained, "model_state.pdparams").stat().st_size / 2
-    for folder in (auto, streamed):
+    shutil.copytree(streamed / "checkpoint-2", (resumed := tmp_path / "resumed") / "checkpoint-2")
+    recipe("dpo.py", ["--offload_auto"], **job | {"output_dir": str(resumed), "save_steps": 1})
+    assert not (resumed / "checkpoint-1").exists()
+    monkeypatch.setattr(fleet, "distributed_model", lambda model: model)  # on one rank it takes only pipelines
+    plain = recipe("dpo.py", None, **job)
+    for folder in (streamed, resumed):
         assert_close(saved(folder), saved(plain))
+        assert np.array_equal(np.load(folder / "generated-3.npy"), np.load(plain / "generated-3.npy"))
 
 
 def test_under_paddles_launcher(tmp_path):

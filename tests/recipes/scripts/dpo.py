@@ -1,11 +1,15 @@
-"""DPO with a reference model, written as PaddleNLP's own recipe is."""
+"""DPO with a reference model or with LoRA, written as PaddleNLP's own recipe is. It knows nothing of trainer_plugins.
+
+It resumes from the last checkpoint in its output folder. Each evaluation also writes some generated tokens there.
+"""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import paddle
-from paddle.distributed import fleet
-from paddlenlp.trainer import PdArgumentParser, TrainingArguments, set_seed
+from paddlenlp.peft import LoRAConfig, LoRAModel
+from paddlenlp.trainer import PdArgumentParser, TrainerCallback, TrainingArguments, get_last_checkpoint, set_seed
 from paddlenlp.transformers import AutoConfig, AutoModelForCausalLM
 from paddlenlp.trl import DPOTrainer
 
@@ -39,20 +43,36 @@ def collate(rows):
     }
 
 
+class Sampling(TrainerCallback):
+    def on_evaluate(self, args, state, control, model, **kwargs):
+        prompts = paddle.to_tensor(np.stack(rows[-2:])[:, :4])
+        options = {"attention_mask": paddle.ones_like(prompts), "use_cache": True, "max_new_tokens": 4}
+        tokens, _ = model.generate(input_ids=prompts, decode_strategy="greedy_search", **options)
+        np.save(Path(args.output_dir, f"generated-{state.global_step}.npy"), tokens.numpy())
+
+
 args, dpo_config = PdArgumentParser((DPOArguments, DPOConfig)).parse_json_file_and_cmd_lines()
 paddle.set_device(args.device)
 set_seed(args.seed)
-fleet.distributed_model = lambda model: model  # on one rank, that of Paddle 3.3 takes only pipelines
+last_checkpoint = get_last_checkpoint(args.output_dir) if Path(args.output_dir).is_dir() else None
 model = AutoModelForCausalLM.from_pretrained(args.model_name_or_path, dtype="float32")
-ref_model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model_name_or_path), dtype="float32")
-ref_model.set_state_dict(model.state_dict())
+if dpo_config.lora:
+    model, ref_model = LoRAModel(model, LoRAConfig(target_modules=[".*_proj"], r=2, dtype="float32")), None
+    model.mark_only_lora_as_trainable()
+else:
+    ref_model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model_name_or_path), dtype="float32")
+    ref_model.set_state_dict(model.state_dict())
+rows = list(np.random.default_rng(0).integers(1, 64, (66, 12)))
 trainer = DPOTrainer(
     model=model,
     ref_model=ref_model,
     dpo_config=dpo_config,
     args=args,
     data_collator=collate,
-    train_dataset=paddle.io.Subset(list(np.random.default_rng(0).integers(1, 64, (12, 12))), range(12)),
+    train_dataset=paddle.io.Subset(rows, range(64)),
+    eval_dataset=paddle.io.Subset(rows, range(64, 66)),
+    callbacks=[Sampling()],
 )
-trainer.train()
+trainer.train(resume_from_checkpoint=last_checkpoint)
 trainer.save_model()
+trainer.save_metrics("eval", trainer.evaluate())
