@@ -8,8 +8,7 @@ from paddle.distributed import fleet
 
 from tests import emulated_device as emu
 from tests.support import SMALL, Calls, assert_close, parameter_count, weights
-from tests.support.preferences import plain_loop, policy, preferring, reference, result
-from trainer_plugins import on_host
+from tests.support.preferences import hosted, plain_loop, policy, preferring, reference, result
 from trainer_plugins.converters.token_losses import Logits
 from trainer_plugins.planning import pieces
 from trainer_plugins.streaming import placing
@@ -17,11 +16,6 @@ from trainer_plugins.streaming import placing
 pytestmark = pytest.mark.usefixtures("npu")
 STREAMED = {"offload_parameters": True, "offload_activations": True}
 EVALUATING = {"evaluation_strategy": "steps", "eval_steps": 1}
-
-
-def hosted(build, *args, **options):
-    with on_host():
-        return build(*args, **options)
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["reference", "LoRA"])

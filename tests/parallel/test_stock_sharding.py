@@ -13,12 +13,13 @@ from paddle.distributed import fleet
 import trainer_plugins
 from tests.processes.jobs import Job
 from tests.support import Calls, assert_close, llama, make_trainer, train, weights
-from tests.support.preferences import SIZE, preferring, reference, result
+from tests.support.preferences import SIZE, hosted, policy, preferring, reference, result
 from trainer_plugins.foundation.log import logger
 from trainer_plugins.training.run import run_of
 
 JOB = {"model": partial(llama, SIZE), "max_steps": 3, "adam_epsilon": 1e-4, "gradient_accumulation_steps": 2}
 SAVING = {"save_strategy": "steps", "save_steps": 2}
+UNIFIED = {"unified_checkpoint": True}
 FLAT = {"flatten_param_grads": True}
 CASES = {  # with the level, and whether the state is offloaded
     "stage2": ({"sharding": "stage2", **FLAT, **SAVING}, 2, False),
@@ -61,7 +62,8 @@ def error_of(action, folder):
 def preferred(method, flags, folder):
     """Only the first rank has the right reference, which fleet's wrapper gives to the other."""
     second = reference if paddle.distributed.get_rank() == 0 else partial(llama, SIZE, seed=9)
-    return result(preferring(folder, method, mixin=bool(flags), second=second, sharding="stage2", **flags))
+    models = {"model": partial(hosted, policy), "second": partial(hosted, second)} if flags else {"second": second}
+    return result(preferring(folder, method, mixin=bool(flags), **models, **{"sharding": "stage2"} | flags))
 
 
 def scenarios(ranks, device):
@@ -70,10 +72,15 @@ def scenarios(ranks, device):
         found["late"] = partial(
             error_of, partial(train, sharding="stage2", callbacks=[trainer_plugins.OffloadCallback()])
         )
+        found["unified"] = partial(trained, {"sharding": "stage2", **SAVING, **UNIFIED})
+        found["dpo under stage1"] = partial(preferred, "dpo", {"sharding": "stage1", "offload_auto": True})
         return found | {method: partial(preferred, method, {}) for method in ("dpo", "kto")}
     found = {name: partial(trained, flags) for name, (flags, *_) in CASES.items()}
     found["groups"] = lambda _: fleet.get_hybrid_communicate_group().get_data_parallel_world_size()
     found["resumed"] = partial(trained, {"sharding": "stage3", **FLAT}, resume="stage2/checkpoint-2")
+    unified = Path(stock, "unified/checkpoint-2")
+    found["from unified"] = partial(trained, {"sharding": "stage3", **FLAT, **UNIFIED}, resume=unified)
+    found["kto with no stage"] = partial(preferred, "kto", {"sharding": "", "auto_dp": True})
     parts = Path(stock, "stage2/checkpoint-2")
     found["parts"] = partial(error_of, partial(trained, {"sharding": "stage2", **FLAT}, resume=parts))
     for kind in ("tensor", "pipeline"):
@@ -133,6 +140,10 @@ def test_checkpoints_are_whole_and_resume_at_another_stage(stock, ours):
     assert_close(ours["resumed"][1].weights, stock["stage2"][1].weights)
 
 
+def test_a_unified_checkpoint_of_fleets_sharding_resumes(stock, ours):
+    assert_close(ours["from unified"][1].weights, stock["stage2"][1].weights)
+
+
 @pytest.mark.parametrize(
     ("case", "words"),
     [
@@ -153,6 +164,16 @@ def test_a_callback_alone_comes_too_late(stock):
 def test_preferences_on_two_ranks(stock, ours, method):
     for found, expected in zip(ours[method], stock[method], strict=True):
         assert_close(found, expected)
+
+
+def test_under_fleets_stage1_models_from_the_host_move_to_the_device(stock):
+    assert_close(stock["dpo under stage1"][1], stock["dpo"][1])
+
+
+def test_kto_where_nothing_else_has_started_fleet(stock, tmp_path, monkeypatch):
+    monkeypatch.setenv("STOCK_FOLDER", str(stock.folder))
+    job = Job("tests.parallel.test_stock_sharding", 2, "npu", tmp_path, "kto with no stage", timeout=100)
+    assert_close(job["kto with no stage"][1], stock["kto"][1])
 
 
 def test_dpo_on_one_card_equals_two_stock_ranks(npu, stock, tmp_path):

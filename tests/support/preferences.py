@@ -34,6 +34,11 @@ def collate(rows):
     }
 
 
+def hosted(build, *args, **options):
+    with trainer_plugins.on_host():
+        return build(*args, **options)
+
+
 def policy(size=SIZE, lora=False):
     model = llama(size)
     if lora:
