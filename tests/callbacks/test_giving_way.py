@@ -2,6 +2,7 @@
 
 import json
 import threading
+import tracemalloc
 from functools import partial
 
 import paddle
@@ -9,13 +10,13 @@ import pytest
 
 from tests import emulated_device as emu
 from tests.processes.jobs import Job, alone
-from tests.support import Calls, assert_as_one_rank, assert_close, leftovers, outcome, weights
+from tests.support import Calls, assert_as_one_rank, assert_close, leftovers, outcome, parameter_count, weights
 from tests.support.jumps import MIB, PLACES, Jumps, jumping
 from tests.support.models import lamb
 from trainer_plugins.compat.paddle import devices
 from trainer_plugins.training.run import run_of
 
-LEAST = int(2.5 * MIB)  # what the job takes with everything offloaded
+LEAST = 3 * MIB  # what the job takes with everything offloaded
 FIXED = {"offload_parameters": True, "offload_activations": True}
 
 
@@ -105,13 +106,18 @@ def test_memory_that_another_process_takes_and_another_thread_needs(stock, gaple
     assert_close(outcome(trainer), stock)
 
 
-def test_after_training_the_model_and_the_state_still_give_way(gapless_device, tmp_path):
+def around_a_jump_after_training(folder):
     with capped(10):
-        trainer = jumping(tmp_path, Jumps({}), offload_auto=True)
+        trainer = jumping(folder, Jumps({}), offload_auto=True)
         before = outcome(trainer), trainer.evaluate()["eval_loss"]
-        paddle.empty([10 * MIB - LEAST], "uint8")
-        assert trainer.evaluate()["eval_loss"] == before[1]
-        assert_close(outcome(trainer), before[0], 0)
+        paddle.empty([9 * MIB], "uint8")
+        return before, (outcome(trainer), trainer.evaluate()["eval_loss"])
+
+
+def test_after_training_the_model_and_the_state_still_give_way(tmp_path):
+    before, after = alone(around_a_jump_after_training, tmp_path / "job")
+    assert after[1] == before[1]
+    assert_close(after[0], before[0], 0)
 
 
 def test_a_need_past_the_card_is_still_an_error_and_paddles_peak_stays(gapless_device, tmp_path):
@@ -150,6 +156,29 @@ def test_on_another_card_a_resumed_run_chooses_anew(stock, gapless_device, tmp_p
     assert 0 < seen[-1] <= seen[0] == 1
 
 
+def host_peak_of_the_move(folder, **flags):
+    """Bytes a parameter, beyond what the host holds before it. Trained weights then go to the device."""
+
+    def before(state, **_):
+        if state.global_step == 1:
+            tracemalloc.start()
+
+    def after(state, model, optimizer, **_):
+        if state.global_step == 1:
+            assert not run_of(optimizer).placement.offloads_parameters
+            found.append(tracemalloc.get_traced_memory()[1] / parameter_count(model))
+            tracemalloc.stop()
+
+    found, job = [], {"evaluation_strategy": "no", "save_strategy": "no", "max_steps": 2, "offload_auto": True}
+    jumping(folder, Jumps({}), "bfloat16", callbacks=[Calls(on_step_end=before, on_step_begin=after)], **job, **flags)
+    return found[0]
+
+
+def test_a_move_never_has_compact_state_whole(npu, tmp_path):
+    """The new store takes 5 bytes a parameter, and the state in fp32 would take 12 more."""
+    assert host_peak_of_the_move(tmp_path, offload_state_bits=8) < 9
+
+
 def on_ranks(level, folder):
     """Only one rank has the jumps."""
     moments = [(1, "forward"), (2, "held"), (3, "backward"), (3, "on_save")] * paddle.distributed.get_rank()
@@ -160,11 +189,13 @@ def on_ranks(level, folder):
 
 
 def scenarios(ranks, device):
-    return {f"level {level}": partial(on_ranks, level) for level in range(4)}
+    move = partial(host_peak_of_the_move, auto_dp=True, auto_dp_sharding_level=1)
+    return {"move": move} | {f"level {level}": partial(on_ranks, level) for level in range(4)}
 
 
 def test_on_ranks_each_gives_way_by_itself(npu, tmp_path):
-    job = Job("tests.callbacks.test_giving_way", 2, "npu", tmp_path, timeout=100)
+    job = Job("tests.callbacks.test_giving_way", 2, "npu", tmp_path, timeout=300)
     expected = weights(jumping(tmp_path, Jumps({}), gradient_accumulation_steps=2).model)
-    for name in scenarios(2, "npu"):
-        assert_as_one_rank(job[name], expected)
+    for level in range(4):
+        assert_as_one_rank(job[f"level {level}"], expected)
+    assert max(job["move"]) < 4  # the whole state is 12 bytes a parameter

@@ -62,6 +62,7 @@ def test_auto_on_a_card_smaller_than_one_model_saves_and_resumes(gapless_device,
     expected = plain_loop(method, lora, size=size)
     for one in found:
         assert_close(one, expected)
+    assert_close(found[1], found[0], 0)
     assert not (tmp_path / "resumed/checkpoint-1").exists()
 
 
