@@ -167,10 +167,6 @@ class OffloadCallback(StepCallback):
         if self._fit:
             self._fit.after_step()
 
-    def on_evaluate(self, *args: object, **kwargs: object) -> None:
-        if self._fit:
-            self._fit.record()
-
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         fit, self._fit = self._fit, None
         super().on_train_end(*args, **kwargs)

@@ -56,6 +56,7 @@ class AutoFit:
         self._has_begun = self._is_in_step = False
         run.until_the_end.also(self._measuring.undo)
         run.until_the_end.also(self._rest)
+        run.before_save.append(self._record)
 
     def before_step(self) -> None:
         """It comes before the step is built, which for a resumed run is then done once."""
@@ -98,10 +99,8 @@ class AutoFit:
         if was_measured:
             self._measuring.undo()
             self._choice = self._choose()
-        self.record()
 
-    def record(self) -> None:
-        """For the next checkpoint."""
+    def _record(self) -> None:
         if self._choice:
             sizes = long_sequences.sizes_of(self._trainer)
             auto_record.write(self._trainer.state, replace(self._choice, offload=self._next()), sizes)

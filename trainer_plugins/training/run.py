@@ -100,6 +100,7 @@ class Run:
         self.link = Link(self.placement.bucket_bytes)
         self.until_the_end = Patches()  # of the trainer's objects, undone when training ends
         self.cache: Cache | None = None  # while `--offload_auto` chooses the placement
+        self.before_save: list[Callable[[], None]] = []  # of a checkpoint, until training ends
         self.is_being_measured = False  # by that, which needs the step in stock's order
         self.keeps_stock_order = False  # whether the micro-batches have been found unable to run layer by layer
         self._patches = OptimizerPatches(self)
@@ -230,6 +231,7 @@ class Run:
     def finish(self) -> None:
         """Training has ended."""
         self.until_the_end.undo()
+        self.before_save.clear()
         self.loop = None
         self.release_model()
         self._place(self.placement.after_training(), None)

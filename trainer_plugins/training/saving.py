@@ -36,6 +36,8 @@ class Saver:
 
     def _save_checkpoint(self, save: Callable[[str], None]) -> None:
         trainer = self._trainer
+        for record in self._run.before_save:
+            record()
         # The model may have been loaded from a checkpoint that is now replaced, or deleted as too old.
         earlier = list(Path(trainer.args.output_dir).glob("checkpoint-*"))
         for model in (trainer.model, *trainers.other_models(trainer)) if earlier else ():
