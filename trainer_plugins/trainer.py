@@ -14,10 +14,10 @@ from trainer_plugins.checkpoint import checkpoints, flex_checkpoints, intact, pi
 from trainer_plugins.compat import versions
 from trainer_plugins.compat.paddle import callers, collectives, grads
 from trainer_plugins.compat.paddle.optimizers import AnyOptimizer
-from trainer_plugins.compat.trainers import fleet, saves
-from trainer_plugins.compat.trainers.trainer_types import Arguments
+from trainer_plugins.compat.trainers import fleet
+from trainer_plugins.compat.trainers.trainer_types import Arguments, State
 from trainer_plugins.foundation.patches import overriding
-from trainer_plugins.training import lack_of_room, saving
+from trainer_plugins.training import lack_of_room, preemption, saving
 from trainer_plugins.training.run import run_of
 
 
@@ -28,6 +28,7 @@ class TrainerMixin:
     callback_handler: Any
     model: Layer
     optimizer: AnyOptimizer
+    state: State
     _has_checked_weights = False  # of the checkpoint that it resumes from
 
     def _uses_plugins(self) -> bool:
@@ -52,8 +53,8 @@ class TrainerMixin:
     @overriding
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Refuses a damaged checkpoint. After an exception, which no callback sees, it leaves a plain model."""
-        if resume_from_checkpoint is True and self._uses_plugins():
-            resume_from_checkpoint = saves.last_checkpoint(self.args) or True
+        if resume_from_checkpoint is True and self._uses_any_flag():
+            resume_from_checkpoint = saving.last_checkpoint(self.args) or True
         if isinstance(resume_from_checkpoint, str | Path) and self._uses_plugins():
             intact.check_checkpoint(Path(resume_from_checkpoint))
         for callback in self.callback_handler.callbacks:
@@ -73,6 +74,8 @@ class TrainerMixin:
             if better:
                 raise better from error
             raise
+        finally:
+            preemption.end(self.state)
 
     @overriding
     def _wrap_model(self, model: Layer, training: bool = True, **kwargs: Any) -> Layer:

@@ -20,7 +20,7 @@ from trainer_plugins.compat.trainers.trainers import TrainerCallback
 from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB, Placement
 from trainer_plugins.schedules.order import Order
 from trainer_plugins.streaming import placing
-from trainer_plugins.training import reporting
+from trainer_plugins.training import preemption, reporting
 from trainer_plugins.training.run import Run, configure, run_of, undoing_on_error
 from trainer_plugins.training.saving import Saver
 
@@ -59,6 +59,7 @@ class StepCallback(TrainerCallback):
         if self._loop and ours(self._loop)[:1] == [self]:
             notices.check(args, {callback.flag for callback in ours(self._loop)})
         self._begin(args, optimizer, model)
+        preemption.begin(self._loop)
 
     def _begin(self, args: Arguments, optimizer: AnyOptimizer, model: Layer | None) -> None:
         with undoing_on_error(optimizer), versions.naming_versions():
@@ -123,6 +124,7 @@ class StepCallback(TrainerCallback):
         run, self._run, self._loop = self._run or run_of(optimizer), None, None
         if run and run is run_of(run.optimizer):
             run.finish()
+        preemption.end(state)
 
 
 @contextmanager

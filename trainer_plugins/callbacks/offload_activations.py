@@ -11,7 +11,7 @@ from trainer_plugins.foundation.log import logger
 from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.memory.link import Link
 from trainer_plugins.runtime.activations import offload_activations
-from trainer_plugins.training import long_sequences
+from trainer_plugins.training import long_sequences, preemption
 from trainer_plugins.training.run import run_of
 
 
@@ -41,9 +41,11 @@ class ActivationsCallback(TrainerCallback):
             logger.info("--offload_activations: what the backward pass needs waits in host memory.")
         elif not link.remote:
             logger.info("--offload_activations: on the CPU there is nothing to move.")
+        preemption.begin(loop)
 
     def on_step_begin(self, args: Arguments, state: State, control: Control, **kwargs: object) -> None:
         master_gradients.unscale_without_a_step(args, state, self._patches)
 
-    def on_train_end(self, *args: object, **kwargs: object) -> None:
+    def on_train_end(self, args: Arguments, state: State, control: Control, **kwargs: object) -> None:
         self._patches.undo()
+        preemption.end(state)

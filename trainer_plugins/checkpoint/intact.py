@@ -26,6 +26,18 @@ def check_checkpoint(folder: Path) -> None:
             raise ValueError(f"{path} is truncated or damaged ({error}). Resume from an earlier checkpoint.") from error
 
 
+def is_finished(folder: Path) -> bool:
+    """Of a save in the background, whose writers may have been killed after the trainer wrote its own small files."""
+    try:
+        check_checkpoint(folder)
+    except ValueError:
+        return False
+    indexes = [json.loads(path.read_bytes()) for path in folder.glob("*.index.json")]
+    listed = {name for index in indexes for name in index.get("weight_map", {}).values()}
+    has_optimizer = any(folder.glob("optimizer*")) or not (folder / "scheduler.pdparams").exists()
+    return has_optimizer and all((folder / name).is_file() for name in listed)
+
+
 class _Skipping(io.BufferedReader):
     """Seeks past a tensor's bytes, and gives zeros for as many as are there."""
 

@@ -86,6 +86,10 @@ _FLEET = "paddle.distributed.fleet"
 TRAINER_MODULE = _declare(_STEP | _FILES | Feature.RUN, "{trainer}.trainer.trainer")
 _TRAINER = "{trainer}.trainer.trainer:Trainer"
 TRAINING_LOOP = _declare(_STEP, f"{_TRAINER}._inner_training_loop")
+AFTER_STEP = _declare(_FILES, f"{_TRAINER}._maybe_log_save_evaluate")
+LOAD_GENERATORS = _declare(_FILES, f"{_TRAINER}._load_rng_state")
+WORKER_SIGNALS, LAUNCHER_VARIABLE = "_set_process_signal_handler", "PADDLE_LOG_DIR"
+_declare(_FILES, "paddle.io.dataloader.worker:_worker_loop", WORKER_SIGNALS)
 DECAY_FILTER, DECAY_LIST = "Trainer.create_optimizer.", "decay_parameters"
 for _package, _within in (("paddlenlp", ""), ("paddleformers", "_build_apply_decay_param_fun.")):
     _declare(_STEP, f"{_package}.trainer.trainer:{DECAY_FILTER}{_within}apply_decay_param_fun", DECAY_LIST)

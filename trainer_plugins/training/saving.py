@@ -6,14 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trainer_plugins.checkpoint import flex_checkpoints, overwriting, piecewise
+from trainer_plugins.checkpoint import flex_checkpoints, intact, overwriting, piecewise
 from trainer_plugins.compat import names
+from trainer_plugins.compat.native import sigterm
 from trainer_plugins.compat.paddle import collectives
 from trainer_plugins.compat.trainers import saves, trainers
-from trainer_plugins.compat.trainers.trainer_types import AnyTrainer
+from trainer_plugins.compat.trainers.trainer_types import AnyTrainer, Arguments
 from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.groups import housing
 from trainer_plugins.streaming import placing
+from trainer_plugins.training import bookmarks
 from trainer_plugins.training.run import Run
 
 _UNFINISHED = ".unfinished-checkpoint"
@@ -41,10 +43,19 @@ class Saver:
         for model in (trainer.model, *trainers.other_models(trainer)) if earlier else ():
             housing.leave_files(placing.host_copies(model), earlier)
         with self._run.saving(streams_state=piecewise.is_possible(trainer)), piecewise.writing(trainer):
-            if saves.is_in_background(trainer.args):  # its files are still being written when the method returns
+            _WholeCheckpoints(trainer).save(save)
+
+
+class _WholeCheckpoints:
+    def __init__(self, trainer: AnyTrainer) -> None:
+        self._trainer = trainer
+
+    def save(self, save: Callable[[str], None]) -> None:
+        if saves.is_in_background(self._trainer.args):  # its files are still being written when the method returns
+            with saves.keeping_two(self._trainer.args):
                 save("")
-            else:
-                self._save_then_rename(save)
+        else:
+            self._save_then_rename(save)
 
     def _save_then_rename(self, save: Callable[[str], None]) -> None:
         """The stock trainer would resume from half a checkpoint, and count it when it deletes old ones."""
@@ -88,6 +99,19 @@ class Saver:
                 action()
 
 
+def keep_checkpoints_whole(trainer: AnyTrainer, patches: Patches) -> None:
+    """For a trainer with no `Saver`, whose flags leave the optimizer's step alone."""
+    saves.around_stock_save(trainer, trainers.stock_class(trainer), _WholeCheckpoints(trainer).save, patches)
+
+
+def last_checkpoint(args: Arguments) -> str | None:
+    """The latest that is whole. None leaves the choice to the trainer, as where each machine has only its own part."""
+    found = saves.checkpoints(args)
+    if saves.is_in_background(args):
+        return next(map(str, filter(intact.is_finished, found)), None)
+    return str(found[0]) if found else None
+
+
 def leave_files_in_the_way(trainer: AnyTrainer, output_dir: str | None = None, *_: object, **__: object) -> None:
     """Before `save_model`, whose arguments these are. Adapters have file names of their own."""
     if overwriting.is_pretrained(trainer.model):
@@ -100,12 +124,15 @@ def _replace(final: Path, saved: Path) -> None:
     if final.exists():
 
         def superseded(folder: str, files: list[str]) -> list[str]:
-            return [name for name in files if (saved / Path(folder).relative_to(final) / name).is_file()]
+            new = saved / Path(folder).relative_to(final)
+            return [name for name in files if name == bookmarks.FILE or (new / name).is_file()]
 
         shutil.copytree(final, saved, symlinks=True, ignore=superseded, dirs_exist_ok=True)
         os.utime(saved)  # old checkpoints are deleted by their times
-        final.rename(saved.with_name("replaced"))
-    saved.rename(final)
+    with sigterm.held_back():  # between the two there is no checkpoint of this step
+        if final.exists():
+            final.rename(saved.with_name("replaced"))
+        saved.rename(final)
 
 
 def _merge(source: Path, target: Path) -> None:

@@ -16,6 +16,23 @@ _PREFIX = "PREFIX_CHECKPOINT_DIR"
 _STATES = ("trainer_state.json", "trainer_state.bin")  # the second is paddleformers' form of it
 
 
+def are_scheduled(args: Arguments) -> bool:
+    """Whether the loop saves checkpoints by itself. paddleformers leaves its zero-cost ones to a callback."""
+    strategy = getattr(args.save_strategy, "value", args.save_strategy)
+    is_due = strategy == "epoch" or (strategy == "steps" and args.save_steps > 0)
+    return is_due and not getattr(args, "enable_zero_cost_checkpoint", False)
+
+
+def save_checkpoint(trainer: AnyTrainer) -> None:
+    """As the loop does, with no new metrics."""
+    trainer._save_checkpoint(trainer.model_wrapped, metrics=None)
+    trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+
+
+def current_checkpoint(trainer: AnyTrainer) -> Path:
+    return Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
+
+
 def is_in_background(args: Arguments) -> bool:
     options = getattr(args, "unified_checkpoint_config", None) or ""
     return (
@@ -52,6 +69,11 @@ def without_rotation(trainer: AnyTrainer) -> AbstractContextManager[None]:
     return replaced(trainer, _rotate_checkpoints=lambda *args, **kwargs: None)
 
 
+def keeping_two(args: Arguments) -> AbstractContextManager[None]:
+    """For a save in the background, after which old checkpoints are deleted while the new one is half written."""
+    return replaced(args, save_total_limit=2 if args.save_total_limit == 1 else args.save_total_limit)
+
+
 def rotate(trainer: AnyTrainer) -> None:
     """Deletes the checkpoints beyond `--save_total_limit`."""
     for folder in folders(trainer.args):
@@ -74,8 +96,8 @@ def rewrite_state(trainer: AnyTrainer, checkpoint: Path) -> None:
         trainer.state.save(str(state))
 
 
-def last_checkpoint(args: Arguments) -> str | None:
-    """None also leaves the choice to the trainer where a checkpoint may still be being written."""
+def checkpoints(args: Arguments) -> list[Path]:
+    """Those in `output_dir`, the latest first."""
     saved = [path for path in Path(args.output_dir).glob("checkpoint-*") if any((path / n).exists() for n in _STATES)]
     steps = {int(step): path for path in saved if (step := path.name.removeprefix("checkpoint-")).isdigit()}
-    return str(steps[max(steps)]) if steps and not is_in_background(args) else None
+    return [steps[step] for step in sorted(steps, reverse=True)]
