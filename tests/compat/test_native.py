@@ -6,7 +6,7 @@ import re
 import paddle
 import pytest
 
-from trainer_plugins.compat.native import addresses, catcher, machine_code, py_layers, references, self_tests, symbols
+from trainer_plugins.compat.native import addresses, catcher, py_layers, references, self_tests, symbols
 
 WILD = 1 << 46  # an offset that leads out of all mapped memory
 
@@ -44,7 +44,7 @@ def test_a_library_with_no_cxx_runtime_is_refused():
 
 
 def test_the_unwinder_knows_only_code():
-    find_frame = machine_code.address_of(symbols.library(), catcher._FIND_FRAME)
+    find_frame = catcher.address_of(symbols.library(), catcher._FIND_FRAME)
     assert not catcher._is_known_to_unwinder(find_frame, ctypes.addressof(ctypes.create_string_buffer(64)))
 
 

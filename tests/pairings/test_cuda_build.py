@@ -12,7 +12,7 @@ import pytest
 
 import trainer_plugins
 from tests.pairings import uses
-from trainer_plugins.compat.native import catcher, machine_code, symbols
+from trainer_plugins.compat.native import catcher, symbols
 from trainer_plugins.compat.paddle import streams, tensors
 
 # The beginnings of names, and of the files that use them, that this build need not have.
@@ -59,7 +59,7 @@ def test_every_name_exists():
 def test_every_symbol_and_flag_exists():
     used = uses.strings(r"_Z\w+") - {symbols.SELECT_XPU.symbol} | set(catcher.RUNTIME_SYMBOLS)
     assert symbols.COPY.symbol in used
-    assert [symbol for symbol in used if not machine_code.address_of(symbols.library(), symbol)] == []
+    assert [symbol for symbol in used if not catcher.address_of(symbols.library(), symbol)] == []
     assert paddle.get_flags(list(uses.strings(r"FLAGS_\w+")))
 
 

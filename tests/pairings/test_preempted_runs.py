@@ -75,7 +75,7 @@ def test_the_resumed_run_is_the_uninterrupted_one(package, tmp_path, uninterrupt
     rows, *strike, step = STRIKES[name]
     if (package, rows) not in uninterrupted:
         (whole := make(package, tmp_path / "whole", rows)).train()
-        uninterrupted[package, rows] = runs.outcome(whole)
+        uninterrupted[package, rows] = runs.weights(whole)
     with pytest.raises(Died):
         make(package, tmp_path / "run", rows, strike).train()
     assert [path.name for path in Path(tmp_path / "run").glob("*checkpoint*")] == [f"checkpoint-{step}"]
@@ -83,4 +83,4 @@ def test_the_resumed_run_is_the_uninterrupted_one(package, tmp_path, uninterrupt
     np.random.seed(99)
     resumed.train(resume_from_checkpoint=True)
     assert resumed.state.global_step == 10
-    runs.assert_close(runs.outcome(resumed), uninterrupted[package, rows], 0)
+    runs.assert_close(runs.weights(resumed), uninterrupted[package, rows], 0)

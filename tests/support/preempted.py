@@ -43,7 +43,9 @@ def group_with_workers(folder):
     flags = {"offload_optimizer": False, "offload_activations": True, "dataloader_num_workers": 1, "save_steps": 50}
     strike = in_step(1, lambda: (from_outside(f"kill -TERM -- -{os.getpid()}").wait(), time.sleep(0.3)))
     listing = in_step(1, lambda: print("workers:", *(one.pid for one in multiprocessing.active_children())))
-    job(folder, listing, strike, trainer_class=paddlenlp.trainer.Trainer, **flags).train()
+    trainer = job(folder, listing, strike, trainer_class=paddlenlp.trainer.Trainer, **flags)
+    trainer.data_collator = paddle.io.dataloader.collate.default_collate_fn  # the stock one can crash a worker
+    trainer.train()
 
 
 def on_a_thread(folder):

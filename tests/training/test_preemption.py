@@ -14,7 +14,7 @@ from paddle.distributed.launch.utils.process_context import ProcessContext
 from tests import emulated_device as emu
 from tests.emulated_device.ranks import child_variables
 from tests.processes import forks
-from tests.support import assert_close, preempted, weights
+from tests.support import assert_close, outcome, preempted, weights
 from trainer_plugins.compat.native import sigterm
 
 TERMINATED = -signal.SIGTERM
@@ -117,3 +117,10 @@ def test_a_background_save_that_was_cut_short_is_passed_over(tmp_path):
     flags = {"unified_checkpoint": True, "unified_checkpoint_config": "async_save", "save_strategy": "no"}
     preempted.job(tmp_path, note, **flags).train(resume_from_checkpoint=True)
     assert begun == [4]
+
+
+def test_a_resumed_step_adds_its_micro_batches_up_as_usual(npu, tmp_path):
+    flags = {"offload_parameters": True, "gradient_accumulation_steps": 5, "max_steps": 3, "save_total_limit": 2}
+    (whole := preempted.job(tmp_path, **flags)).train()
+    (resumed := preempted.job(tmp_path, **flags)).train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert_close(outcome(resumed), outcome(whole), 0)

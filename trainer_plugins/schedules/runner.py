@@ -1,4 +1,10 @@
-"""Runs micro-batches in trials and rounds, and keeps what those show from one step to the next."""
+"""Runs micro-batches in trials and rounds, and keeps what those show from one step to the next.
+
+Note [The order of a sum]
+In rounds of three, the gradients of six micro-batches add up as (1 + 2 + 3) + (4 + 5 + 6). A resumed run begins with
+two trials, and 1 + 2 + (3 + 4) + (5 + 6) would round differently. So once a step has begun with a micro-batch alone,
+the others that its first round would have had run alone too, which gives the usual sum.
+"""
 
 from typing import Any
 
@@ -31,9 +37,11 @@ class Runner:
         self._sent = 0  # the most activations that the host has held at once. That memory is used again
         self._offloading: tuple[Patches, Appetite] | None = None  # ours, with the appetite from before it
         self._has_tried_the_host = False
+        self._done = 0  # micro-batches of this step
 
     def begin_step(self) -> None:
         """After an evaluation, the first micro-batch switches the model back, which in a round would be a change."""
+        self._done = 0
         if self._placement != self._run.placement:
             self._placement, self._appetite = self._run.placement, None
         if self._appetite is None or not self._trainer.model.training:
@@ -63,14 +71,16 @@ class Runner:
         """Returns their losses."""
         losses: list[Any] = []
         while rest := batches[len(losses) :]:
-            rounds = -(-len(rest) // min(most, self._limit or most))
-            chosen = rest[: -(-len(rest) // rounds)]
+            done, largest = self._done + len(losses), min(most, self._limit or most)
+            is_in_first = 0 < done < _first_round(done + len(rest), largest)  # see Note [The order of a sum]
+            chosen = rest[: 1 if is_in_first else _first_round(len(rest), largest)]
             if self.cause:
                 losses.append(rest[0].run())
             elif self._trials_due or (len(chosen) == 1 and self._is_new(rest[0])):
                 losses.append(self._trial(setting, rest[0]))
             else:
                 losses += self._round(setting, chosen) if len(chosen) > 1 else [rest[0].run()]
+        self._done += len(losses)
         return losses
 
     def _fitting(self, measured: Appetite, batches: list[MicroBatch]) -> int:
@@ -112,3 +122,8 @@ class Runner:
         elif setback:  # if the error has nothing to do with the order, it is about to come again
             self.cause = str(setback) if isinstance(setback, Doubt) else f"side by side they raised {setback!r}"
         return losses
+
+
+def _first_round(count: int, largest: int) -> int:
+    """Its size, where so many micro-batches are spread evenly over the fewest rounds."""
+    return -(-count // -(-count // largest))

@@ -16,7 +16,9 @@ All six arguments travel in registers, so a function that takes fewer never sees
 import ctypes
 from collections.abc import Callable
 
-from trainer_plugins.compat.native import machine_code, self_tests
+from llvmlite import binding as llvm
+
+from trainer_plugins.compat.native import self_tests
 from trainer_plugins.compat.native.self_tests import require
 
 ARGUMENTS = 6
@@ -60,6 +62,24 @@ end:
 """
 
 
+def address_of(library: ctypes.CDLL, symbol: str) -> int | None:
+    """In the library, or in one that it links to."""
+    found = getattr(library, symbol, None)
+    return None if found is None else ctypes.cast(found, ctypes.c_void_p).value
+
+
+def compiled(source: str, linked: dict[str, int]) -> llvm.ExecutionEngine:
+    """It owns the code. `linked` has the addresses of what the source declares."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    for symbol, address in linked.items():
+        llvm.add_symbol(symbol, address)
+    machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source), machine)
+    engine.finalize_object()
+    return engine
+
+
 def _is_known_to_unwinder(find_frame: int, code: int) -> bool:
     bases = (ctypes.c_void_p * 3)()  # which it fills in
     return bool(ctypes.CFUNCTYPE(*[ctypes.c_void_p] * 3)(find_frame)(code + 1, bases))
@@ -70,10 +90,10 @@ class Catcher:
 
     def __init__(self, library: ctypes.CDLL) -> None:
         with self_tests.testing("catch the exceptions of Paddle's C++"):
-            runtime = {symbol: machine_code.address_of(library, symbol) or 0 for symbol in RUNTIME_SYMBOLS}
+            runtime = {symbol: address_of(library, symbol) or 0 for symbol in RUNTIME_SYMBOLS}
             for symbol, address in runtime.items():
                 require(address, f"the C++ runtime lacks {symbol}")
-            self._engine = machine_code.compiled(_SOURCE, {symbol: runtime[symbol] for symbol in _LINKED})
+            self._engine = compiled(_SOURCE, {symbol: runtime[symbol] for symbol in _LINKED})
             code = self._engine.get_function_address("catching")
             signature = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * (3 + ARGUMENTS))
             self._catching: Callable[..., int] = signature(code)

@@ -29,7 +29,7 @@ import ctypes
 from functools import cache
 from typing import NamedTuple
 
-from trainer_plugins.compat.native import machine_code
+from trainer_plugins.compat.native import catcher
 
 SECOND = 3  # `Record.count` after a second signal
 _LIBC = ("getpid", "getppid", "prctl", "clock_gettime", "signal", "raise", "_exit")
@@ -169,7 +169,7 @@ class Handler(NamedTuple):
 @cache
 def handler() -> Handler:
     libc = ctypes.CDLL(None)
-    engine = machine_code.compiled(_SOURCE, {name: machine_code.address_of(libc, name) or 0 for name in _LIBC})
+    engine = catcher.compiled(_SOURCE, {name: catcher.address_of(libc, name) or 0 for name in _LIBC})
     found = Handler(
         engine.get_function_address("on_sigterm"),
         engine.get_function_address("die"),

@@ -14,8 +14,7 @@ import paddle
 
 from trainer_plugins.compat import versions
 from trainer_plugins.compat.native import references, self_tests
-from trainer_plugins.compat.native.catcher import Catcher
-from trainer_plugins.compat.native.machine_code import address_of
+from trainer_plugins.compat.native.catcher import Catcher, address_of
 
 
 class Function(NamedTuple):
