@@ -289,6 +289,7 @@ def test_a_bad_configuration(tmp_path, capsys, text, cause):
 
 
 NESTED, OTHER = "[" * 100_000 + "]" * 100_000, {"model_type": "other"}
+GEMMA = {"model_type": "gemma", "num_hidden_layers": 2, "hidden_size": 64}
 MIXTURE = QWEN3_MOE | {"num_hidden_layers": 2, "num_experts": 8}
 
 
@@ -303,6 +304,10 @@ ABSURD = {  # a configuration, a header, and the cause
     "parameters": (QWEN_7B | {"hidden_size": 2**26}, None, "parameters, and plan takes up to"),
     "experts": (MIXTURE | {"num_experts": 10**8}, None, "experts, and plan takes up to"),
     "text for a number": (MIXTURE | {"decoder_sparse_step": "1"}, None, "decoder_sparse_step is '1'"),
+    "layers to build": (GEMMA | {"num_hidden_layers": 10**9}, None, "from 1 to 1,024"),
+    "size to build": (GEMMA | {"text_config": {"head_dim": 10**40}}, None, "head_dim is 1000"),
+    "parameters to build": (GEMMA | {"hidden_size": 2**26}, None, "parameters, and plan takes up to"),
+    "text to build": (GEMMA | {"vocab_size": "many"}, None, "vocab_size is 'many'"),
     "nested header": (OTHER, NESTED, "no readable header"),
     "text for a shape": (OTHER, entry(["64", "64"]), "no readable header"),
     "negative shape": (OTHER, entry([-64, 64]), "no readable header"),

@@ -1,12 +1,16 @@
 """The shapes of the model types that the trainers ship, worked out from a configuration."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from trainer_plugins.commands import limits
 from trainer_plugins.commands.configs import Config, number
 from trainer_plugins.commands.shapes import Shape, Weight, block, linear, vectors
 from trainer_plugins.planning.activation_sizes import Architecture
 
+GUESSED = "how its activations differ from those of a {} of its sizes"
+TOWERS_LEFT_OUT = "the activations and the time of its encoders of images and sound"
+_PARTS = ("text_config", "vision_config")
 _WITH_TABLES = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "deepseek_v2", "deepseek_v3")
 _FUSED = ("ernie4_5", "ernie4_5_moe")  # one matrix for query, key and value, and one for up and gate
 _EXPERTS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
@@ -133,6 +137,59 @@ def _encoder(config: Config) -> Shape:
     return Shape(config["model_type"], weights, architecture)
 
 
+def _qwen3_5(config: Config) -> Shape:
+    """paddleformers builds it only with paddlefleet. Most of its layers have a gated delta rule for their attention."""
+    text, vision = (part if isinstance(part := config.get(name), dict) else {} for name in _PARTS)
+    family = "qwen3_moe" if str(config["model_type"]).startswith("qwen3_5_moe") else "qwen3"
+    text = {**config, **text, "model_type": family}
+    plain, hidden = _decoder(text), number(text, "hidden_size")
+    model = plain.architecture
+    assert model
+    kinds, every = text.get("layer_types"), number(text, "full_attention_interval", default=4)
+    if not (isinstance(kinds, list) and len(kinds) == model.layers):
+        kinds = [(index + 1) % every or "full_attention" for index in range(model.layers)]
+    _, *gated = _attention(text, hidden, model.heads, model.query // model.heads, model.key)
+    gated = [*linear(hidden, 2 * model.query), *gated]  # each query comes with a gate
+    weights = plain.weights[:1]
+    experts = _experts(text, hidden, model.layers) if family == "qwen3_moe" else []
+    for index in range(model.layers):
+        mixer = gated if kinds[index] == "full_attention" else _delta_rule(text, hidden)
+        weights += block(index, mixer, experts or _feed_forward(text, hidden), vectors(hidden, hidden))
+    weights += [*plain.weights[-2 + plain.tied :], *(_vision_tower(vision) if vision else [])]
+    return replace(
+        plain,
+        family=config["model_type"],
+        weights=weights,
+        architecture=replace(model, cuts_loss=False, cuts_layers=False),
+        uncounted=[
+            GUESSED.format("Llama"),
+            "the layers that predict further tokens",
+            *[TOWERS_LEFT_OUT] * bool(vision),
+        ],
+    )
+
+
+def _delta_rule(config: Config, hidden: int) -> list[Weight]:
+    heads, head = number(config, "linear_num_value_heads"), number(config, "linear_value_head_dim")
+    mixed = 2 * number(config, "linear_num_key_heads") * number(config, "linear_key_head_dim") + heads * head
+    found = [weight for size in (mixed, heads * head, heads, heads) for weight in linear(hidden, size)]
+    found += [Weight((mixed, 1, number(config, "linear_conv_kernel_dim"))), *vectors(heads, heads, head)]
+    return found + linear(heads * head, hidden)
+
+
+def _vision_tower(config: Config) -> list[Weight]:
+    hidden, inner = number(config, "hidden_size"), number(config, "intermediate_size")
+    patch = 3 * number(config, "temporal_patch_size") * number(config, "patch_size") ** 2
+    merged = hidden * number(config, "spatial_merge_size") ** 2
+    sizes = (hidden, 3 * hidden), (hidden, hidden), (hidden, inner), (inner, hidden)
+    layer = [*(linear(*size, bias=True, use=0) for size in sizes), vectors(*[hidden] * 4)]
+    found = [Weight((patch, hidden)), *vectors(hidden), Weight((number(config, "num_position_embeddings"), hidden))]
+    for index in range(number(config, "depth", most=limits.LAYERS)):
+        found += block(("vision", index), *layer)
+    outputs = number(config, "out_hidden_size")
+    return [*found, *vectors(hidden, hidden, merged, outputs), Weight((merged, merged)), Weight((merged, outputs))]
+
+
 def _if_any(config: Config, *names: str) -> int:
     return max(number(config, name, default=0, least=0) for name in names)
 
@@ -144,4 +201,5 @@ _MIXTURES = (
 FAMILIES: dict[str, Callable[[Config], Shape]] = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "ernie4_5", *_MIXTURES), _decoder),
     **dict.fromkeys(("bert", "distilbert", "ernie", "roberta", "xlm-roberta"), _encoder),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), _qwen3_5),
 }

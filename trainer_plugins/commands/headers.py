@@ -3,13 +3,16 @@
 import json
 import math
 import re
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainer_plugins.commands import CommandError, limits
-from trainer_plugins.commands.shapes import Files
+from trainer_plugins.commands.shapes import Files, Weight
+from trainer_plugins.planning import rounding
 
 _MOST_AXES = 8
+_IN_A_BLOCK = re.compile(r"(.*\.\d+)\.([^.]+)")  # the innermost repeated block, and its sublayer
 _DTYPES = {  # PaddleNLP writes bfloat16 as U16. Of NumPy's missing 8-bit floats only the size matters
     **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("float", "int", "uint") for bits in (16, 32, 64)},
     **{"I8": "int8", "U8": "uint8", "BOOL": "bool", "BF16": "bfloat16", "U16": "bfloat16"},
@@ -48,6 +51,20 @@ def read(model: str) -> Headers:
     largest = max(entries.values(), key=lambda entry: math.prod(entry.shape))
     files = Files(dtype=largest.dtype, are_transposed=are_for_torch)
     return Headers({name: entries[name] for name in sorted(entries, key=_by_number)}, files)
+
+
+def weight_of(name: str, entry: Entry) -> Weight:
+    block = _IN_A_BLOCK.match(name)
+    path: tuple[Hashable, ...] = block.groups() if block else ()
+    is_product, is_of_experts = len(entry.shape) > 1 and "embed" not in name, "experts." in name
+    return Weight(
+        entry.shape,
+        use=is_product,
+        takes_adapter=is_product,
+        path=path,
+        may_round=bool(block) and rounding.suits(name, entry.shape, entry.dtype),
+        is_of_experts=is_of_experts and "shared_expert" not in name,
+    )
 
 
 def _header(file: Path, most: int) -> bytes:

@@ -7,6 +7,7 @@ LAYERS = 1024
 TENSORS = 250_000  # Kimi K2 has 140,000 with its scales
 NUMBER = 1 << 27  # any size in a config.json: the longest contexts have 10 million positions
 PARAMETERS = 10**14
+BUILDING_SECONDS, BUILDING_BYTES = 120, 1792 << 20  # for a trainer to build the model, with no weights
 
 
 def check(found: int, most: int, what: str) -> None:

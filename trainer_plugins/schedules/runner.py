@@ -85,7 +85,8 @@ class Runner:
 
     def _fitting(self, measured: Appetite, batches: list[MicroBatch]) -> int:
         on_device, on_host = room.for_passes(self._run.placement.room), room.on_host() + self._sent
-        return min(measured.most([batch.size for batch in batches], on_device, on_host), self._limit or len(batches))
+        sizes = [batch.size for batch in batches + batches[:1] * self._done]  # as if none of the step's had run yet
+        return min(measured.most(sizes, on_device, on_host), self._limit or len(sizes))
 
     def _is_new(self, batch: MicroBatch) -> bool:
         """An estimate for a longer batch than the measured one is far too high."""
