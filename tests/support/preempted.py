@@ -18,7 +18,7 @@ import paddlenlp.trainer
 from tests.support import Calls, llama, make_trainer, weights
 
 SAVES = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1, "max_steps": 6}
-SHARDED = {"auto_dp": True, "auto_dp_sharding_level": 3, "offload_parameters": True, "gradient_accumulation_steps": 2}
+SHARDED = {"auto_dp": True, "auto_dp_sharding_level": 3, "offload_parameters": True, "gradient_accumulation_steps": 3}
 
 
 def in_step(number, action):

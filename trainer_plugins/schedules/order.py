@@ -25,6 +25,7 @@ from trainer_plugins.schedules.reach import Doubt
 from trainer_plugins.schedules.runner import Runner
 from trainer_plugins.schedules.setting import Setting, Shared
 from trainer_plugins.streaming import placing
+from trainer_plugins.training import preemption
 from trainer_plugins.training.run import Run
 
 _IN_ORDER = "The micro-batches of a step run one after the other, and each fetches the weights, because"
@@ -37,7 +38,7 @@ class Order:
         self._waiting: list[MicroBatch] = []
         self._turn: Turn | None = None
         self._left: tuple[Shared, generators.States] | None = None  # as the last call has left them
-        self._said = ""
+        self._said, self._has_begun = "", False
         run.until_the_end.wrap(trainer, "training_step", self._training_step)
         run.until_the_end.wrap(trainer.callback_handler, "on_epoch_end", self._on_epoch_end)
 
@@ -51,6 +52,7 @@ class Order:
         (model, inputs), self._turn = args, turn
         if turn.is_first:
             self._begin_step(model)
+            self._rehearse_if_resumed(partial(MicroBatch, partial(step, model, **options), inputs))
         if not (setting := self._setting):
             return step(*args, **options)
         self._look_at_the_gap(setting)
@@ -95,6 +97,12 @@ class Order:
         if not self._run.is_being_measured:
             self._setting = setting
             self._runner.begin_step()
+
+    def _rehearse_if_resumed(self, new_batch: Callable[[], MicroBatch]) -> None:
+        is_first, self._has_begun = not self._has_begun, True
+        bookmark = preemption.resumed_bookmark(self._trainer.state) if is_first else None
+        if bookmark and self._setting and self._run.parallel:
+            self._runner.rehearse(self._setting, new_batch, has_evaluated=bookmark.has_evaluated)
 
     def _look_at_the_gap(self, setting: Setting) -> None:
         """The loader has run since the last call. Under stock, the micro-batches that wait would have come first."""

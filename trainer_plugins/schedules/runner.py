@@ -3,9 +3,12 @@
 Note [The order of a sum]
 In rounds of three, the gradients of six micro-batches add up as (1 + 2 + 3) + (4 + 5 + 6). A resumed run begins with
 two trials, and 1 + 2 + (3 + 4) + (5 + 6) would round differently. So once a step has begun with a micro-batch alone,
-the others that its first round would have had run alone too, which gives the usual sum.
+the others that its first round would have had run alone too, which gives the usual sum. That does not hold on
+ranks that reduce each pass's gradients. There, a run that goes on after SIGTERM has its trials first, for nothing.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from trainer_plugins.compat.trainers.trainer_types import AnyTrainer
@@ -18,7 +21,7 @@ from trainer_plugins.schedules.batches import MicroBatch
 from trainer_plugins.schedules.draws import DrawForecast
 from trainer_plugins.schedules.reach import Doubt
 from trainer_plugins.schedules.rounds import Misforeseen, Round
-from trainer_plugins.schedules.setting import Setting
+from trainer_plugins.schedules.setting import Setting, Shared
 from trainer_plugins.schedules.trial import Trial
 from trainer_plugins.training.run import Run
 
@@ -46,6 +49,19 @@ class Runner:
             self._placement, self._appetite = self._run.placement, None
         if self._appetite is None or not self._trainer.model.training:
             self._trials_due = max(1, self._trials_due)
+
+    def rehearse(self, setting: Setting, new_batch: Callable[[], MicroBatch], *, has_evaluated: bool) -> None:
+        """Has the trials and takes them back, on all ranks, before any gradient. See Note [The order of a sum]."""
+        shared, states = Shared(setting), setting.generators.states()
+        with suppress(Doubt):
+            while self._trials_due:
+                self._trial(setting, new_batch())
+                setting.generators.set(states)
+        if self.cause:
+            shared.restore()
+        setting.step.exchange.of_all_ranks(None)  # until then, another rank may add to this one's share
+        setting.step.clear_gradients(set_to_zero=True)
+        self._trials_due = int(has_evaluated)  # see `begin_step`
 
     def runs_at_once(self) -> bool:
         """Whether a micro-batch has nothing to gain by waiting."""

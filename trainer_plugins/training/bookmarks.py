@@ -21,6 +21,7 @@ class Bookmark(NamedTuple):
     generators: tuple[Any, ...]  # one rank's, as the epoch began that the run goes on with
     is_between_epochs: bool
     finished_of: int | None  # `max_steps`, if training had ended, early or not. With another number it goes on
+    has_evaluated: bool  # since the last step
 
     def restore_generators(self) -> None:
         python, numpy, paddles = self.generators

@@ -51,6 +51,11 @@ def end(state: State) -> None:
             one.end()
 
 
+def resumed_bookmark(state: State) -> Bookmark | None:
+    """Of the checkpoint from which the `train` with this state has resumed, until its first step has ended."""
+    return next((one.bookmark for one in _current if one.is_of(state) and one.first_step == state.global_step), None)
+
+
 class _Preemption:
     def __init__(self, loop: Caller, place: Progress, bookmark: Bookmark | None) -> None:
         names.require(names.Feature.CHECKPOINTS)
@@ -58,12 +63,13 @@ class _Preemption:
         self._loop, self._place, self._state, self._process = loop, place, trainer.state, os.getpid()
         self._patches, self._ending, self._has_ended = Patches(), threading.RLock(), threading.Event()
         self._step = self._state.global_step  # the last that has ended
+        self.first_step = self._step
         self._is_saved = self._is_asked = self._has_begun = False
         self._epoch_start: tuple[Any, ...] = ()
-        self._bookmark = bookmark
-        if self._bookmark:
+        self.bookmark = bookmark
+        if self.bookmark:
             progress.load_generators_once(trainer, self._patches)
-            if self._bookmark.finished_of == self._state.max_steps:
+            if self.bookmark.finished_of == self._state.max_steps:
                 place.skip_all_epochs()
         self._saves = saves.are_scheduled(trainer.args)
         self._patches.wrap(trainer.callback_handler, "on_epoch_begin", self._on_epoch_begin)
@@ -111,10 +117,10 @@ class _Preemption:
             self._has_begun = True
             if self._saves and not ((run := run_of(self.trainer.optimizer)) and run.loop):
                 saving.keep_checkpoints_whole(self.trainer, self._patches)
-            if self._bookmark and self._place.resumed_from:
-                if self._bookmark.is_between_epochs:
+            if self.bookmark and self._place.resumed_from:
+                if self.bookmark.is_between_epochs:
                     progress.load_generators(self.trainer, self._place.resumed_from)
-                self._bookmark.restore_generators()
+                self.bookmark.restore_generators()
         self._epoch_start = bookmarks.generators_now()
         return original(*args, **kwargs)
 
@@ -157,6 +163,6 @@ class _Preemption:
         is_between = ends_epoch and self._step % self._place.steps_an_epoch == 0
         generators = bookmarks.generators_now() if is_between else self._epoch_start
         checkpoint = saves.current_checkpoint(trainer)
-        bookmark = Bookmark(generators, is_between, finished_of)
+        bookmark = Bookmark(generators, is_between, finished_of, has_evaluated=not trainer.model.training)
         bookmarks.write(checkpoint, bookmark, is_writer=trainer.args.local_process_index == 0)
         logger.warning("SIGTERM: saved. Go on with --resume_from_checkpoint %s", checkpoint)
