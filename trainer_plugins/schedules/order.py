@@ -40,7 +40,6 @@ class Order:
         self._said = ""
         run.until_the_end.wrap(trainer, "training_step", self._training_step)
         run.until_the_end.wrap(trainer.callback_handler, "on_epoch_end", self._on_epoch_end)
-        run.until_the_end.wrap(trainer.callback_handler, "on_save", self._on_save)
 
     def _training_step(self, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
         count, step = self._trainer.args.gradient_accumulation_steps, partial(hook_errors.delivering, original)
@@ -52,6 +51,8 @@ class Order:
         (model, inputs), self._turn = args, turn
         if turn.is_first:
             self._begin_step(model)
+        if turn.is_first and self._setting:
+            self._runner.rehearse(self._setting, partial(MicroBatch, partial(step, model, **options), inputs))
         if not (setting := self._setting):
             return step(*args, **options)
         self._look_at_the_gap(setting)
@@ -76,10 +77,6 @@ class Order:
             with getattr(self._trainer.model_wrapped, "no_sync", nullcontext)():
                 for loss in self._end_step(self._setting):
                     self._turn.add_to_logged_loss(loss)
-        return original(*args, **kwargs)
-
-    def _on_save(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._runner.after_save()
         return original(*args, **kwargs)
 
     def _streams(self) -> bool:
@@ -128,7 +125,6 @@ class Order:
         exchange, count = setting.step.exchange, len(self._waiting)
         most = min(exchange.of_all_ranks(self._runner.most(setting, self._waiting)))
         losses = self._run_waiting(setting, most)
-        self._runner.end_step()
         if cause := next(filter(None, exchange.of_all_ranks(self._runner.cause)), None):
             self._say_why(cause)
         elif count > 1 and most == 1:

@@ -1,5 +1,7 @@
 """Runs micro-batches in trials and rounds, and keeps what those show from one step to the next."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -16,7 +18,7 @@ from trainer_plugins.schedules.batches import MicroBatch
 from trainer_plugins.schedules.draws import DrawForecast
 from trainer_plugins.schedules.reach import Doubt
 from trainer_plugins.schedules.rounds import Misforeseen, Round
-from trainer_plugins.schedules.setting import Setting
+from trainer_plugins.schedules.setting import Setting, Shared
 from trainer_plugins.schedules.trial import Trial
 from trainer_plugins.training.run import Run
 
@@ -27,9 +29,8 @@ _MISSES = 3  # rounds in a row whose draws were not foreseen
 # Note [Rounds and resuming]
 # A resumed run has to add its gradients in the order of the run that went on: two rounds give (a + b) + (c + d). So a
 # checkpoint has the measurement from which the rounds follow. The trials of a new process then run inside the first
-# round, whose micro-batches go one by one, and that adds them as the round would have. From level 2 on it does not,
-# since a round's sum is rounded for the other ranks. There a run forgets its measurement after each save, and so does
-# next what a resumed one does.
+# round, whose micro-batches go one by one, and that adds them as the round would have. That does not hold on ranks that
+# reduce each pass's gradients. There the trials come first, and are taken back.
 
 
 class Runner:
@@ -43,16 +44,8 @@ class Runner:
         self._sent = 0  # the most activations that the host has held at once. That memory is used again
         self._offloading: tuple[Patches, Appetite] | None = None  # ours, with the appetite from before it
         self._has_tried_the_host = self._is_one_by_one = False
-
-    def after_save(self) -> None:
-        """See Note [Rounds and resuming]."""
-        if self._run.placement.level >= 2:
-            self._forecast, self._misses, self._appetite, self._limit = DrawForecast(), 0, None, None
-
-    def end_step(self) -> None:
-        if self._appetite and self._run.placement.level < 2:
-            record = {"flags": self._flags(), "limit": self._limit, "appetite": asdict(self._appetite)}
-            records.write(self._trainer.state, _RECORD, record)
+        self._due_if_unbroken: int | None = None  # trials, in the first step after a checkpoint with a measurement
+        run.before_save.append(self._record)
 
     def begin_step(self) -> None:
         """After an evaluation, the first micro-batch switches the model back, which in a round would be a change."""
@@ -61,6 +54,22 @@ class Runner:
             self._placement = self._run.placement
         due = _TRIALS if self._appetite is None else int(not self._trainer.model.training)
         self._trials_due, self._is_one_by_one = max(due, self._trials_due), False
+
+    def rehearse(self, setting: Setting, new_batch: Callable[[], MicroBatch]) -> None:
+        """On all ranks, before a step's first gradient. See Note [Rounds and resuming]."""
+        due, self._due_if_unbroken = self._due_if_unbroken, None
+        if due is None or not self._run.parallel:
+            return
+        shared, states = Shared(setting), setting.generators.states()
+        with suppress(Doubt):
+            while self._trials_due:
+                self._trial(setting, new_batch())
+                setting.generators.set(states)
+        if self.cause:
+            shared.restore()
+        setting.step.exchange.of_all_ranks(None)  # until then, another rank may add to this one's share
+        setting.step.clear_gradients(set_to_zero=True)
+        self._trials_due = due
 
     def runs_at_once(self) -> bool:
         """Whether a micro-batch has nothing to gain by waiting."""
@@ -99,14 +108,22 @@ class Runner:
         return losses
 
     def _flags(self) -> list[str]:
-        offload = self._run.placement.offload
-        return replace(offload, directory=None).flags() if offload else []
+        offload, level = self._run.placement.offload, f"level {self._run.placement.level}"
+        return [level, *(replace(offload, directory=None).flags() if offload else ())]
+
+    def _record(self) -> None:
+        is_known = self._appetite and self._placement == self._run.placement and not self._run.keeps_stock_order
+        record = {"flags": self._flags(), "limit": self._limit, "has_evaluated": not self._trainer.model.training}
+        if is_known and self._appetite:
+            records.write(self._trainer.state, _RECORD, record | {"appetite": asdict(self._appetite)})
+        elif records.read(self._trainer.state, _RECORD):
+            records.write(self._trainer.state, _RECORD, {})
 
     def _recorded(self) -> Appetite | None:
         record = records.read(self._trainer.state, _RECORD)
-        if not record or record["flags"] != self._flags() or self._run.placement.level >= 2:
+        if not record or record["flags"] != self._flags():
             return None
-        self._limit = record["limit"]
+        self._limit, self._due_if_unbroken = record["limit"], int(record["has_evaluated"])
         return Appetite(**record["appetite"] | {"batch": Batch(*record["appetite"]["batch"])})
 
     def _fitting(self, measured: Appetite, batches: list[MicroBatch]) -> int:
