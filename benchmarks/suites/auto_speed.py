@@ -7,7 +7,7 @@ from benchmarks.report import Table, Target
 from benchmarks.settings import Settings
 
 CAPS_MIB = [24, 36, 48, 72, 100, 150, 220, 300, 420, 600]
-TARGET = Target(0.95)
+TARGET = Target(0.97)
 FIXED: list[dict[str, Any]] = [
     {},
     *({"offload_optimizer": True, "offload_ratio": ratio} for ratio in (0.25, 0.5, 0.75, 1.0)),

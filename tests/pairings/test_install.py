@@ -1,16 +1,25 @@
 """Installs the package outside the checkout, beside this environment's dependencies, and trains with it."""
 
+import json
 import shutil
+import signal
 import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
 
+import numpy as np
 import pytest
 from packaging.requirements import Requirement
 
+from tests import emulated_device as emu
+from tests.processes import forks
+
 ROOT = Path(__file__).parents[2]
 FILES = ("setup.py", "pyproject.toml", "requirements.txt", "MANIFEST.in", "README.md")
+WHOLE_JOB = {"device": "npu", "max_steps": 4, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 3}
+WHOLE_JOB |= {"evaluation_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 4, "save_steps": 100}
+WHOLE_JOB |= {"learning_rate": 1e-3, "report_to": "none", "disable_tqdm": True}
 SCRIPT = """
 import sys
 sys.path.insert(0, sys.argv[1])
@@ -66,6 +75,39 @@ def site(request, tmp_path_factory):
 def test_it_trains(site, tmp_path):
     ended = run(sys.executable, "-c", SCRIPT, site, folder=tmp_path)
     assert "fused host update" in ended.stderr
+
+
+@pytest.mark.parametrize("site", ["wheel"], indirect=True)
+@pytest.mark.parametrize("script", ["finetune.py", "dpo.py"])
+def test_a_whole_job_on_a_card_smaller_than_its_weights_survives_sigterm(site, tmp_path, script):
+    import paddle
+
+    from tests.support import SMALL, assert_close, llama
+
+    def run_job(name, signal_at="never"):
+        job = {"model_name_or_path": str(tmp_path / "base"), "output_dir": str(tmp_path / name), **WHOLE_JOB}
+        job |= {"eval_with_do_generation": True} if script == "finetune.py" else {}
+        (tmp_path / "job.json").write_text(json.dumps(job))
+        recipe = ["run", ROOT / "tests/recipes/scripts" / script, tmp_path / "job.json", "--offload_auto"]
+        argv = ["-m", "tests.processes.installed_run", site, cap, tmp_path / name / signal_at, *recipe]
+        return emu.run_ranks(1, argv, 280, start=forks.start)[0]
+
+    def result(name):
+        found = paddle.load(str(tmp_path / name / "model_state.pdparams"), return_numpy=True)
+        return {key: value for key, value in found.items() if np.ndim(value)}
+
+    llama(SMALL | {"num_hidden_layers": 3}).save_pretrained(str(tmp_path / "base"))
+    cap = (tmp_path / "base/model_state.pdparams").stat().st_size * 9 // 10
+    ended = [run_job("whole"), run_job("broken", signal_at="generated-2.npy")]
+    assert [one.returncode for one in ended] == [0, -signal.SIGTERM], [one.stderr[-3000:] for one in ended]
+    assert [path.name for path in (tmp_path / "broken").glob("checkpoint-*")] in (["checkpoint-2"], ["checkpoint-3"])
+    resumed = run_job("broken")
+    assert "goes on as before the checkpoint" in resumed.stderr, resumed.stderr[-3000:]
+    assert resumed.returncode == 0, resumed.stderr[-3000:]
+    assert_close(result("broken"), result("whole"), 0)
+    assert np.array_equal(*(np.load(tmp_path / name / "generated-4.npy") for name in ("broken", "whole")))
+    with pytest.raises(AssertionError):
+        assert_close(result("whole"), result("base"))
 
 
 def test_it_ships_its_types(site):

@@ -59,7 +59,8 @@ class Pressure:
         self._look_at = 0  # the live bytes past which `_make_room` is called
         self.usual = budget // 8  # the largest request that is expected to recur
         self._interruption: BaseException | None = None
-        self._is_active = False
+        self._is_active = self._is_training = False
+        self._device = paddle.get_device()
         if tap := devices.tap():
             tap.listener, _pressures[self] = _listen, None
 
@@ -76,6 +77,7 @@ class Pressure:
     def look(self) -> None:
         """Between two stages of a step. The allocator may have reserved more, although tensors have not grown."""
         self.raise_interruption()
+        self._is_training = True
         self.expect_more()
         _ask_in_time()
         if self._is_limit and devices.reserved_bytes() > self.budget:
@@ -89,7 +91,7 @@ class Pressure:
 
     def rest(self) -> None:
         """Training is over. With nothing left to give, nothing is looked at until `expect_more`."""
-        self._is_active = self.spare_bytes() > 0
+        self._is_active, self._is_training = self.spare_bytes() > 0, False
         _ask_in_time()
 
     def room(self) -> int:
@@ -118,6 +120,7 @@ class Pressure:
         self._look_at = max(after + ahead, min(self._look_at, self.budget))
         if after < self.budget:
             self._look_at = min(self._look_at, self.budget)
+        self._is_active = self._is_training or self.spare_bytes() > 0
         return has_freed
 
     def _shortfall(self, size: int) -> int:
@@ -144,7 +147,12 @@ _thread = _Thread()
 
 def spare_bytes() -> int:
     """Of all jobs in the process."""
-    return sum(pressure.spare_bytes() for pressure in list(_pressures))
+    return sum(pressure.spare_bytes() for pressure in _of_this_device())
+
+
+def _of_this_device() -> list[Pressure]:
+    device = paddle.get_device()
+    return [pressure for pressure in list(_pressures) if pressure._device == device]
 
 
 def _listen(size: int, was_refused: bool) -> bool:
@@ -157,7 +165,7 @@ def _listen(size: int, was_refused: bool) -> bool:
             return _make_room(size, was_refused, _FROM_ANY_THREAD)
         return bool(has_freed)
     except BaseException as error:
-        for pressure in list(_pressures):
+        for pressure in _of_this_device():
             pressure._interruption = error
         return False
     finally:
@@ -167,14 +175,14 @@ def _listen(size: int, was_refused: bool) -> bool:
 def _make_room(size: int, was_refused: bool, costs: Sequence[Cost]) -> bool:
     """Earlier jobs give way first."""
     try:
-        due = [pressure for pressure in list(_pressures) if pressure._is_active or was_refused]
+        due = [pressure for pressure in _of_this_device() if pressure._is_active or was_refused]
         return any(pressure._make_room(size, was_refused, costs) and was_refused for pressure in due)
     finally:
         _ask_in_time()
 
 
 def _ask_in_time() -> None:
-    active, live = [pressure for pressure in list(_pressures) if pressure._is_active], devices.live_bytes()
+    active, live = [pressure for pressure in _of_this_device() if pressure._is_active], devices.live_bytes()
     if tap := devices.tap():
         tap.ask_after(min((pressure._look_at - live for pressure in active), default=None))
         tap.cache_up_to(max((pressure.usual for pressure in active), default=None))

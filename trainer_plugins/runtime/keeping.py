@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 from trainer_plugins.groups.group import Group, State
+from trainer_plugins.hooks import backward
 from trainer_plugins.hooks.saved_tensors import PackedWeight
 from trainer_plugins.memory.pressure import IDLE, Cost, Giver, Pressure
 
@@ -73,7 +74,8 @@ class Spares(Giver):
 
     def _admits(self, group: Group, reserve: int) -> bool:
         self._visits[group] += 1
-        repeats = math.inf if self.are_lasting else self._visits[group] - self.patience if self._is_reading else 0
+        is_reading = self._is_reading and not backward.is_running()
+        repeats = math.inf if self.are_lasting else self._visits[group] - self.patience if is_reading else 0
         if repeats < 1 or self._is_full:
             return False
         self.pressure.expect_more()
