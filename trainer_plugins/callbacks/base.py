@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from paddle.nn import Layer
 
-from trainer_plugins.callbacks import notices
+from trainer_plugins.callbacks import notices, preferences
 from trainer_plugins.compat import versions
 from trainer_plugins.compat.paddle import optimizers
 from trainer_plugins.compat.paddle.callers import Caller
@@ -21,7 +21,7 @@ from trainer_plugins.foundation import progress
 from trainer_plugins.planning.placement import DEFAULT_BUCKET_MB, Placement
 from trainer_plugins.schedules.order import Order
 from trainer_plugins.streaming import placing
-from trainer_plugins.training import reporting
+from trainer_plugins.training import preemption, reporting
 from trainer_plugins.training.run import Run, configure, run_of, undoing_on_error
 from trainer_plugins.training.saving import Saver
 
@@ -37,6 +37,7 @@ class StepCallback(TrainerCallback):
         progress.follow(args)
         if caller := trainers.calling(state):
             trainers.around_wrapping(caller.owner, partial(wrapping, caller.owner))
+            preferences.serve(caller.owner)
 
     def streams(self, args: Arguments) -> bool:
         """Whether it will keep the weights on the host."""
@@ -62,6 +63,7 @@ class StepCallback(TrainerCallback):
         if self._loop and ours(self._loop)[:1] == [self]:
             notices.check(args, {callback.flag for callback in ours(self._loop)})
         self._begin(args, optimizer, model)
+        preemption.begin(self._loop)
 
     def _begin(self, args: Arguments, optimizer: AnyOptimizer, model: Layer | None) -> None:
         with undoing_on_error(optimizer), versions.naming_versions():
@@ -90,7 +92,8 @@ class StepCallback(TrainerCallback):
         if unverified := [mode for mode in fleet.modes(args, optimizer) if mode not in fleet.VERIFIED]:
             raise ValueError(
                 f"{type(self).__name__} does not work with {unverified[0]}. It works with plain data parallelism, "
-                f"{', '.join(fleet.VERIFIED)}, and --auto_dp, whose levels 2 and 3 replace stage2 and stage3."
+                f"{', '.join(fleet.VERIFIED)}, and --auto_dp. stage2 and stage3 run as its levels 2 and 3 if a flag of "
+                "trainer_plugins is given when the arguments are made."
             )
         run = configure(optimizer, lambda placement: self._place(with_common_flags(placement, args), args), model=model)
         fleet.let_sync_reach_the_host(optimizer, run.until_the_end, run.placement.bucket_bytes)
@@ -126,6 +129,7 @@ class StepCallback(TrainerCallback):
         run, self._run, self._loop = self._run or run_of(optimizer), None, None
         if run and run is run_of(run.optimizer):
             run.finish()
+        preemption.end(state)
 
 
 @contextmanager

@@ -51,6 +51,8 @@ class Order:
         (model, inputs), self._turn = args, turn
         if turn.is_first:
             self._begin_step(model)
+        if turn.is_first and self._setting:
+            self._runner.rehearse(self._setting, partial(MicroBatch, partial(step, model, **options), inputs))
         if not (setting := self._setting):
             return step(*args, **options)
         self._look_at_the_gap(setting)
@@ -78,7 +80,9 @@ class Order:
         return original(*args, **kwargs)
 
     def _streams(self) -> bool:
-        step, others = self._run.active_step(), trainers.other_models(self._trainer)
+        step, others, placement = self._run.active_step(), trainers.other_models(self._trainer), self._run.placement
+        if placement.pages_weights and not (placement.offloads_parameters or placement.level == 3):
+            return False
         return bool(step and ((step.residency and step.residency.groups) or any(map(placing.residency_of, others))))
 
     def _begin_step(self, model: Layer) -> None:
