@@ -114,7 +114,7 @@ class Watch:
             batch_size=args.per_device_train_batch_size,
             micro_batches=args.gradient_accumulation_steps,
             recompute=bool(getattr(args, "recompute", False)),
-            is_automatic=run.is_automatic,
+            is_automatic=run.cache is not None,
             device_room=(run.placement.room or 0) - peak,
             passes_bytes=peak - devices.live_bytes(),
             host_room=host_limits.memory().available // host_limits.local_ranks(),
