@@ -1,5 +1,6 @@
 """Keeps the tensors in the optimizer's tables true to the lanes' state, and the state true to what is done to them."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -19,6 +20,7 @@ from trainer_plugins.planning.specs import MASTER
 from trainer_plugins.updates.lane import Lane
 
 T = TypeVar("T")
+_OWN_REFERENCES = 3  # to a tensor: its entry's, its table's, and the count's
 
 
 @dataclass(eq=False)
@@ -58,6 +60,8 @@ class StateAccess(ValueKeeper):
         """Entries that are shown stay in their holders' hands as plain tensors."""
         for entry in self._shown:
             interception.keep_values(entry.tensor, None)
+        for entry in self._sharded.values():
+            _undress(entry, in_table=False)
         for found in (self._entries, self._sharded, self._shown):
             found.clear()
         for shards in self._shards.values():
@@ -67,8 +71,37 @@ class StateAccess(ValueKeeper):
         """Those that are absent until they are touched, by key."""
         return {entry.slot.key: entry for entry in self._sharded.values()}
 
+    def held(self) -> dict[str, Tensor]:
+        """The large entries that other code has kept, by key."""
+        large = [entry for entry in self._entries.values() if entry.slot.width and not entry.tensor.is_dist()]
+        return {entry.slot.key: entry.tensor for entry in large if _is_kept(entry)}
+
+    def adopt(self, key: str, held: Tensor) -> None:
+        """Makes a tensor that other code has kept of an earlier step's state that of this one."""
+        if (entry := self._entries.get(key)) is None:
+            return
+        self._is_seen, values = True, entry.shards.read_whole(entry.param) if entry.shards else entry.home
+        tensors.replace_memory(held, values)
+        if interception.keeper_of(held):
+            interception.keep_values(held, None)
+        _undress(entry, in_table=True)
+        self._sharded.pop(id(entry.tensor), None)
+        entry.tensor = tensors.opened(held) if entry.shards else held
+        self._tables.enter(entry.lane.settings.params[entry.param], entry.slot, entry.tensor)
+        if entry.shards:  # it stays shown for as long as the holder keeps its twin
+            self._sharded[id(entry.tensor)], entry.checksum, self._shown[entry] = entry, tensors.checksum(values), None
+            interception.keep_values(entry.tensor, self)
+
+    def show_paged(self) -> None:
+        """The user's code is looking into the tables. It need not know that state on the device can give way."""
+        if not self._shows_all and (paged := list(filter(_is_only_paged, self._sharded.values()))):
+            self._is_seen = self._shows_all = True
+            for entry in paged:
+                self._show(entry)
+
     def drop(self, entry: Entry) -> None:
-        """The tables no longer have it."""
+        """The tables no longer have it, and the caller has it in their place."""
+        _undress(entry, in_table=True)
         del self._entries[entry.slot.key], self._sharded[id(entry.tensor)]
 
     def show_all(self) -> None:
@@ -124,6 +157,7 @@ class StateAccess(ValueKeeper):
         values = values if entry.lane.state.is_loose(slot) else tensors.view(values, 0, length, slot.own_shape)
         param = entry.lane.settings.params[entry.param]
         values = values if slot.own_shape == slot.shape else meshes.like(param, values)
+        _undress(entry, in_table=False)
         self._sharded.pop(id(entry.tensor), None)
         self._shown.pop(entry, None)
         entry.tensor = tensors.opened(values) if entry.shards else values
@@ -187,6 +221,20 @@ class StateAccess(ValueKeeper):
             if (checksum := tensors.checksum(self._values(entry.tensor, entry.slot))) != entry.checksum:
                 entry.shards.edits[entry.param] = self._link.host_copy(tensors.contiguous(entry.tensor))
                 entry.checksum = checksum
-            if not references.is_shared(entry.tensor):
+            if not (references.is_shared(entry.tensor) or (_is_only_paged(entry) and _is_kept(entry))):
                 absence.make_absent(entry.tensor)
                 del self._shown[entry]
+
+
+def _undress(entry: Entry, *, in_table: bool) -> None:
+    """Unless other code has it. A tensor that dies with a keeper leaves that alive: Paddle never releases its class."""
+    if interception.keeper_of(entry.tensor) and sys.getrefcount(entry.tensor) < _OWN_REFERENCES + in_table:
+        interception.keep_values(entry.tensor, None)
+
+
+def _is_kept(entry: Entry) -> bool:
+    return sys.getrefcount(entry.tensor) > _OWN_REFERENCES or references.owners_of_tensor(entry.tensor) > 1
+
+
+def _is_only_paged(entry: Entry) -> bool:
+    return entry.lane.layout.ranks == 1 and entry.lane.state.store.columns[entry.slot.name].is_paged

@@ -70,7 +70,9 @@ class WeightAccess(ValueKeeper):
             self.hand_out(identity)
 
     def list_out(self, values: Iterable[Tensor]) -> None:
-        """Other code is going over a layer's tensors. That fetches none, but it may write to those that are there."""
+        """Other code is going over a layer's tensors. That streams none, but it may write to those that are there."""
+        if (staying := self._fetcher.staying) and not self._calls.running and paddle.in_dynamic_mode():
+            turns.unless_taken(partial(staying.bring_back, self._groups.of(values := list(values))))
         if (running := self._calls.running) and turns.is_mine() and not running[-1].plan.is_stock:
             for tensor in values:
                 if group := self._groups.by_tensor.get(id(tensor)):

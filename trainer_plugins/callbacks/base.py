@@ -1,6 +1,6 @@
 """What the callbacks share: the moments at which the trainer's loop reaches the run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -72,6 +72,7 @@ class StepCallback(TrainerCallback):
                 trainer = self._loop.owner
                 run.use_trainer(self._loop, trusts_state=getattr(trainer, "_has_checked_weights", False))
                 reporting.join_the_log(trainer, run)
+                run.until_the_end.wrap(trainer.callback_handler, "on_step_begin", partial(_after_all_callbacks, run))
                 Order(trainer, run)
                 Saver(trainer, run)
 
@@ -130,6 +131,14 @@ class StepCallback(TrainerCallback):
         if run and run is run_of(run.optimizer):
             run.finish()
         preemption.end(state)
+
+
+def _after_all_callbacks(run: Run, on_step_begin: Callable[..., Control], *args: object, **kwargs: object) -> Control:
+    """One that comes after ours may unfreeze a parameter, which is in time as long as no pass has run."""
+    control = on_step_begin(*args, **kwargs)
+    if run.loop and (step := run.active_step()) and step.blueprint.is_outdated():
+        run.prepare()
+    return control
 
 
 @contextmanager

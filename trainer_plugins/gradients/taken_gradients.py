@@ -34,6 +34,7 @@ class TakenGradients(Gradients):
         self.held = np.zeros(len(self.params), bool)
         self._pending = self._released = False
         self._is_cleared = np.ones(len(self.params), bool)  # whether nothing has been added since
+        self._dtypes = list(map(grads.expected_dtype, self.params))
         self._clip_due: np.ndarray | None = None  # what the last step's clip would have multiplied each by
         # Those that an earlier step, or none, has left on their parameters and in other hands.
         self._inherited = {index for index, param in enumerate(self.params) if expected.main and holders.is_held(param)}
@@ -90,6 +91,8 @@ class TakenGradients(Gradients):
         self.sums.forget_squares()
 
     def show(self, index: int) -> None:
+        if self._is_cleared[index] and grads.expected_dtype(self.params[index]) != self._dtypes[index]:
+            return  # other code has cast the parameter for a while, and it would refuse the zeros
         if self.held[index] and index not in self._borrowed and grads.of(self.params[index]) is None:
             self._borrowed.lend(index, self._searched(index))
 

@@ -216,6 +216,10 @@ class Group:
         """Whether other code, or a gradient graph, has a view of the group's memory."""
         return self._visit is not None and self._visit.is_viewed()
 
+    def is_in_other_hands(self) -> bool:
+        """Between passes: whether other code counts on its tensors keeping the memory that they have."""
+        return self.is_present and (bool(self.holders) or self.state is State.BORROWED or self.is_viewed())
+
     def expect(self, tensor: Tensor, effect: Effect) -> None:
         """Other code is about to do this to a tensor of the group, which is present."""
         if self._visit and effect is not Effect.READS:
@@ -234,7 +238,7 @@ class Group:
 
     def begin_update(self) -> None:
         """The step is about to change the source. `refresh` ends that."""
-        self._is_stale = self.is_present
+        self._is_stale = self.is_present and not self.source.stays
 
     def refresh(self) -> None:
         """Brings a group that has stayed on the device through a step up to date, in place, and so its views too."""

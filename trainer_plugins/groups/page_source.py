@@ -60,6 +60,14 @@ class PageSource(Source):
     def after_eviction(self) -> None:
         self._page.leave()
 
+    def fits_its_page(self) -> bool:
+        """Not while other code has cast a tensor, or moved it to the host."""
+        return list(map(tensors.form, self.tensors)) == self._forms and not any(map(tensors.on_host, self.tensors))
+
+    def release(self) -> None:
+        """The tensors have left the group. Those that are still views of the page keep its memory."""
+        self._page.forget()
+
     def _home(self, index: int) -> Tensor:
         start = self._run.starts[index]
         return tensors.view(self._page.get(), start, self._run.stops[index] - start)

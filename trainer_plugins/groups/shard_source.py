@@ -88,7 +88,9 @@ class ShardSource(Source):
     def present_bytes(self, index: int) -> np.ndarray:
         return self._link.host_bytes(self.tensors[index])
 
-    def unshard(self) -> None:
+    def unshard(self, *, keeps_memory: bool) -> None:
         """Gives the parameters their values for good, as views of one buffer. All ranks call it."""
-        tensors.point_at(self.tensors, self._shards.gather_together(self._block.number), *self._run[1:])
+        whole = self._shards.gather_together(self._block.number)
+        if not keeps_memory:
+            tensors.point_at(self.tensors, whole, *self._run[1:])
         self._shards.column.free(self._block.number)

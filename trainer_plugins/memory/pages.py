@@ -71,6 +71,10 @@ class Page:
                 mapped.forget_pages()
             self._buffer = None
 
+    def forget(self) -> None:
+        self._buffer = self._on_host = None
+        self._pager.forget(self)
+
     def zero(self) -> None:
         with lock:
             if not self.is_zero and (buffer := self._buffer) is not None:
@@ -90,6 +94,9 @@ class Pager(Giver):
     def page(self, length: int, dtype: str, cost: Cost) -> Page:
         self._pages[page := Page(self, length, dtype, cost)] = None
         return page
+
+    def forget(self, page: Page) -> None:
+        self._pages.pop(page, None)
 
     def give_way(self, cost: Cost) -> Iterator[None]:
         due = [page for page in list(self._pages) if (Cost.ZEROS if page.is_zero else page.cost) is cost]

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 from trainer_plugins.groups.group import Group, State
+from trainer_plugins.groups.page_source import PageSource
 from trainer_plugins.hooks import backward
 from trainer_plugins.hooks.saved_tensors import PackedWeight
 from trainer_plugins.memory.pressure import IDLE, Cost, Giver, Pressure
@@ -87,14 +88,22 @@ class Spares(Giver):
 class Staying(Giver):
     """The groups of one model that stay resident between their layers' calls."""
 
-    def __init__(self, end_loans: Callable[[], None]) -> None:
+    def __init__(self, pressure: Pressure, end_loans: Callable[[], None]) -> None:
         """`end_loans` finds the borrowed groups to which nothing refers any more."""
-        self._end_loans = end_loans
+        self._pressure, self._end_loans = pressure, end_loans
         self._savers: dict[Group, int] = {}  # when each was last let go
+        pressure.add(self)
 
     def add(self, group: Group) -> None:
         self._savers.pop(group, None)
         self._savers[group] = savers(group)
+
+    def bring_back(self, groups: Iterable[Group]) -> None:
+        """Those that have given way, if there is room for them again."""
+        for group in groups:
+            if group.source.stays and not group.is_present and self._pressure.room() >= group.source.size:
+                group.bring()
+                self.add(group)
 
     def forget(self, group: Group) -> None:
         self._savers.pop(group, None)
@@ -105,6 +114,10 @@ class Staying(Giver):
             self._end_loans()
             for group, before in reversed(list(self._savers.items())):
                 is_free = group.state is State.RESIDENT and not (group.holders or group.is_changing)
-                if is_free and savers(group) <= before and not group.is_viewed():
+                if is_free and savers(group) <= before and not group.is_viewed() and _fits_its_page(group):
                     group.evict()
                     yield
+
+
+def _fits_its_page(group: Group) -> bool:
+    return isinstance(group.source, PageSource) and group.source.fits_its_page()

@@ -125,7 +125,7 @@ class Assembly:
         if self._schedule and not self._blueprint.placement.level:  # sharded state outlasts training
             self._schedule.guard_collectives(on=False)
         if self.residency and self._paged:
-            weight_places.unpage(self._blueprint, self.residency, self._paged, self._link)
+            self.residency.has_left_pages = True
         if self.residency and self._sharded:
             weight_places.unshard(self._blueprint, self.residency, self._sharded, self._link)
         self.residency, self._sharded, self._paged = None, [], []

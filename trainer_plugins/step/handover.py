@@ -17,7 +17,7 @@ class Handover:
     def __init__(self, state: StateAccess, exchange: Exchange, *, is_private: bool) -> None:
         """State `is_private` if nothing else refers to it. The pages of plain entries then go as they are copied."""
         self._state, self._exchange, self.is_private = state, exchange, is_private
-        self._left = state.hidden()
+        self._left, self.held = state.hidden(), {} if is_private else state.held()
         self._in_block = Counter(map(_block_of, self._left.values()))
         self._discard = host_memory.Discarder()
 

@@ -150,7 +150,7 @@ class Step:
         self._resumed = self._tables.loaded and not self._trusts_state
         self.state.forget()
         saved = self._tables.remove(self.blueprint.keys)
-        self._tables.watch(self.link.worker.finish)
+        self._tables.watch(self.link.worker.finish, self.state.show_paged)
         for lane in self.lanes:
             lane.state.exists[:] = False
         everyone = [(lane, param) for lane in self.lanes for param in range(len(lane.state.slots))]
@@ -164,6 +164,8 @@ class Step:
                 self._create(lane, param, dict(values))
                 for value in values.values() if earlier and earlier.is_private else ():
                     discard(value)
+        for key, tensor in earlier.held.items() if earlier else ():
+            self.state.adopt(key, tensor)
 
     def give_up_state(self) -> Handover:
         """For the step that replaces this one."""

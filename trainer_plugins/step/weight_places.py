@@ -1,5 +1,7 @@
 """Puts a model's weights where a plan wants them, and says where they go when training ends."""
 
+from functools import partial
+
 from trainer_plugins.compat.paddle import devices, tensors
 from trainer_plugins.groups import housing
 from trainer_plugins.groups.group import Group
@@ -25,6 +27,7 @@ def arrange(blueprint: Blueprint, link: Link) -> Residency | None:
     sharded = [param for lane in lanes if lane.traits.level == 3 for param in blueprint.params_of(lane)]
     paged = [param for lane in lanes if lane.traits.is_paged for param in blueprint.params_of(lane)]
     if residency := placing.residency_of(model):
+        residency.unpage(partial(placing.add_to_host, residency, link=link) if streamed or paged or sharded else None)
         residency.keep_nothing()
     if streamed or paged:
         placing.to_host(model, streamed, link)
@@ -62,17 +65,6 @@ def page(blueprint: Blueprint, residency: Residency, lanes: list[PagedWeights]) 
     placing.regroup(blueprint.model, blueprint.placement.group_bytes)
 
 
-def unpage(blueprint: Blueprint, residency: Residency, lanes: list[PagedWeights], link: Link) -> None:
-    """They go to the host, where nothing ties them to a step. Those for which it has no room stay, as plain tensors."""
-    residency.settle()
-    for weights in lanes:
-        while weights.groups:
-            residency.remove(group := weights.take_group())
-            for param in group.tensors if group.source.size <= room.on_host() else ():
-                placing.add_to_host(residency, param, link)
-    _end_changes(blueprint, residency, link)
-
-
 def shard(blueprint: Blueprint, residency: Residency, lanes: list[ShardedWeights], peers: Peers) -> None:
     try:
         for weights in lanes:
@@ -98,9 +90,10 @@ def unshard(blueprint: Blueprint, residency: Residency, lanes: list[ShardedWeigh
         blueprint.placement.fetches_weights or needed > devices.capacity() - devices.live_bytes()
     )
     for source, group in sharded:
-        source.unshard()
+        is_held = group.is_in_other_hands()
+        source.unshard(keeps_memory=is_held)
         residency.remove(group)
-        for param in source.tensors:
+        for param in () if is_held else source.tensors:
             if not to_host or param.ndim < 2:
                 if room.make(tensors.size(param)):
                     tensors.replace_memory(param, tensors.flat(param).clone())
@@ -108,10 +101,6 @@ def unshard(blueprint: Blueprint, residency: Residency, lanes: list[ShardedWeigh
                 to_host = True  # the room is there, but in pieces
             placing.add_to_host(residency, param, link)
     residency.fetcher.peers = Alone()
-    _end_changes(blueprint, residency, link)
-
-
-def _end_changes(blueprint: Blueprint, residency: Residency, link: Link) -> None:
     if not residency.groups:
         residency.release()
     elif placing.residency_of(blueprint.model):

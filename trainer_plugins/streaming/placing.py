@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager
+from functools import partial
 
 from paddle.nn import Layer
 
@@ -95,16 +96,26 @@ def viewed_parameters(params: Iterable[Tensor], model: Layer | None) -> list[Ten
     def is_viewed(param: Tensor) -> bool:
         if residency := Residency.of(param):  # its group's tensors share their memory
             group = residency.groups.by_tensor[id(param)]
-            return group.is_viewed() or not twins.isdisjoint(map(references.native, group.tensors))
+            is_held = group.source.stays and group.is_in_other_hands()
+            return is_held or group.is_viewed() or not twins.isdisjoint(map(references.native, group.tensors))
         return references.native(param) in twins or (id(param) not in recurrent and references.is_viewed(param))
 
     return list(filter(is_viewed, params))
+
+
+def held_parameters(params: Iterable[Tensor]) -> list[Tensor]:
+    """Those of a group on whose memory other code counts. They would not follow it into a page."""
+    kept = [(param, residency) for param in params if (residency := Residency.of(param))]
+    for residency in dict.fromkeys(residency for _, residency in kept):
+        residency.settle()
+    return [param for param, residency in kept if residency.groups.by_tensor[id(param)].is_in_other_hands()]
 
 
 def to_host(model: Layer, params: Iterable[Tensor], link: Link) -> Residency:
     """Moves these of the model's parameters, unless they are there already, and its large buffers."""
     versions.require_paddle_3("--offload_parameters")
     residency = residency_of(model) or Residency()
+    residency.unpage(partial(add_to_host, residency, link=link))
     residency.settle()
     try:
         for layer in layers.eager_layers(model):
@@ -126,6 +137,7 @@ def to_device(model: Layer, staying: Collection[int] = (), *, with_buffers: bool
     """Moves what the model has on the host, except for the parameters whose `id` is `staying`."""
     if not (residency := residency_of(model)):
         return
+    residency.unpage()
     residency.settle()
     wanted = _tensors_of(model) if with_buffers else model.parameters()
     moving = [copy for tensor in wanted if id(tensor) not in staying and (copy := residency.groups.host_copy(tensor))]

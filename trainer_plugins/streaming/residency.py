@@ -15,9 +15,10 @@ from trainer_plugins.converters.deferral import deferred
 from trainer_plugins.foundation.patches import Patches
 from trainer_plugins.groups import housing
 from trainer_plugins.groups.group import Group, Source
+from trainer_plugins.groups.page_source import PageSource
 from trainer_plugins.groups.registry import Groups
 from trainer_plugins.hooks import backward, interception, layer_hooks, saved_hooks
-from trainer_plugins.memory import filed
+from trainer_plugins.memory import filed, room
 from trainer_plugins.runtime import layer_plans
 from trainer_plugins.runtime.calls import Calls
 from trainer_plugins.runtime.fetcher import Fetcher
@@ -32,6 +33,7 @@ class Residency:
         self.groups = Groups()
         self.fetcher = Fetcher(self.groups)
         self.roots: list[Layer] = []
+        self.has_left_pages = False  # whether a step has ended, and its weights are still in pages that can give way
         self._calls = Calls(self.groups, self.fetcher, self._before_forward)
         self.access = WeightAccess(self.groups, self.fetcher, self._calls, self._hook_every_layer)
         self.access.residency = self  # type: ignore[attr-defined]  # a tensor knows only its keeper
@@ -59,14 +61,35 @@ class Residency:
         """From now on it keeps on the device what there is room for."""
         if self.fetcher.spares and self.fetcher.spares is not spares:
             self.fetcher.spares.drop(even_lasting=True)
-        self.fetcher.spares = spares
-        self.fetcher.staying = self.fetcher.staying or Staying(self.access.borrowed.end_unused)
-        spares.pressure.add(self.fetcher.staying)
+        if self.fetcher.spares is not spares:
+            self.fetcher.spares = spares
+            self.fetcher.staying = Staying(spares.pressure, self.access.borrowed.end_unused)
+            self.fetcher.evict_unused([group for group in self.groups if group.source.stays])
 
     def keep_nothing(self) -> None:
         if self.fetcher.spares:
             self.fetcher.spares.drop(even_lasting=True)
         self.fetcher.spares = self.fetcher.staying = None
+
+    def unpage(self, take: Callable[[Tensor], object] | None = None) -> None:
+        """Makes plain tensors of the pages that a step has left behind. `take` gets those that may leave the device."""
+        if not self.has_left_pages:
+            return
+        self._calls.end_step()
+        self.access.borrowed.returned.clear()
+        self.access.borrowed.end_unused()
+        try:
+            for group, source in [(one, one.source) for one in self.groups if isinstance(one.source, PageSource)]:
+                group.bring()
+                may_leave = take and not group.is_in_other_hands() and group.source.size <= room.on_host()
+                self.remove(group)
+                source.release()
+                if take and may_leave:
+                    for tensor in group.tensors:
+                        take(tensor)
+            self.has_left_pages = False
+        finally:
+            self.include() if self.groups else self.release()
 
     def remove(self, group: Group) -> None:
         """The caller gives the tensors their values."""
@@ -76,6 +99,7 @@ class Residency:
             interception.keep_values(tensor, None)
 
     def absorb(self, other: "Residency") -> None:
+        other.unpage()
         other.settle()
         roots = list(other.roots)
         other.release()
@@ -174,6 +198,8 @@ class Residency:
         self.groups.remove(group)
 
     def _before_forward(self) -> None:
+        if self.has_left_pages and modes.has_gradients():  # another optimizer is going to take them as they are
+            self.unpage()
         if layers.structure(self._layers) != self._structure:
             self.include()
         self.access.sweep()

@@ -106,8 +106,7 @@ class AutoFit:
             auto_record.write(self._trainer.state, replace(self._choice, offload=self._next()), sizes)
 
     def after_training(self) -> None:
-        """The weights are the host's by now, and can give way to the script's own evaluation. Those of a job that has
-        had plenty of room become plain tensors again."""
+        """The weights can go on giving way, to the script's own evaluation. With plenty of room they become plain."""
         size = sum(tensors.size(param) for model in self._models for param in model.parameters())
         streams = self._choice is None or self._next().parameters or self._pressure.has_given_way
         if not streams and size <= _PLAIN_SHARE * self._pressure.budget:

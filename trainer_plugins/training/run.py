@@ -273,7 +273,7 @@ class Run:
     @_without_collections()
     def _rebuild(self) -> Step:
         found = optimizer_facts.read(self.outer)
-        if self.step is None:  # later, the views may be our own
+        if self.step is None or self.placement.pages_weights:
             self._find_viewed(found)
         if self.parallel:
             blueprint = agreement.on_every_rank(self.parallel.ranks, lambda: self._final_blueprint(found))
@@ -309,7 +309,9 @@ class Run:
         if not (placement.flatten or placement.sharding or placement.offloads_parameters or placement.pages_gradients):
             return
         params = [*found.params, *(self.model.parameters() if self.model else ())]
-        viewed = set(map(id, placing.viewed_parameters(params, self.model)))
+        # Once there has been a step, the views of other parameters may be our own.
+        held = placing.held_parameters(params) if self.step else placing.viewed_parameters(params, self.model)
+        viewed = {id(param) for param in params if self.step and param.name in self._viewed} | set(map(id, held))
         positions = [position for position, param in enumerate(params) if id(param) in viewed]
         if self.parallel:
             positions = [position for listed in self.parallel.ranks.objects(positions) for position in listed]

@@ -54,11 +54,3 @@ class PagedWeights(Weights):
                 for index in range(len(source.tensors)):
                     source.store(index)
                 source.edited = edited
-
-    def take_group(self) -> Group:
-        """For training's end: the last group, resident. Its page goes with it."""
-        group = self.groups.pop()
-        self._sources.pop()
-        self._column.free(len(self.groups))
-        group.bring()
-        return group

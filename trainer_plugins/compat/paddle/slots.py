@@ -112,6 +112,8 @@ def _noting(method: Callable[..., Any]) -> Callable[..., Any]:
         if frame.f_globals is not globals():
             table.is_used |= not is_listing
             table.before_use()
+            if not callers.in_library(frame):
+                table.before_users_code()
         return method(table, *args)
 
     return noting
@@ -122,6 +124,7 @@ class _Watched(defaultdict):
 
     is_used = False
     before_use: Callable[[], None]
+    before_users_code: Callable[[], None]
 
     def __reduce__(self) -> Any:
         self.before_use()
@@ -143,10 +146,11 @@ class StateTables:
         """Whether a checkpoint's state is waiting for the first step."""
         return bool(self._optimizer._accumulators_holder)
 
-    def watch(self, before_use: Callable[[], None]) -> None:
+    def watch(self, before_use: Callable[[], None], before_users_code: Callable[[], None]) -> None:
         self._optimizer._accumulators = _Watched(dict, self._optimizer._accumulators)
         self._optimizer._master_weights = _Watched(None, self._optimizer._master_weights)
-        self._optimizer._accumulators.before_use = self._optimizer._master_weights.before_use = before_use
+        for table in (self._optimizer._accumulators, self._optimizer._master_weights):
+            table.before_use, table.before_users_code = before_use, before_users_code
 
     def are_used(self) -> bool:
         """Whether other code has looked into the tables since `watch`, or has replaced them."""
