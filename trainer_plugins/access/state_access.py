@@ -64,6 +64,7 @@ class StateAccess(ValueKeeper):
             _undress(entry, in_table=False)
         for found in (self._entries, self._sharded, self._shown):
             found.clear()
+        self._shows_all = False
         for shards in self._shards.values():
             shards.edits.clear()
 
