@@ -67,6 +67,7 @@ def cpu():
     yield
     leftovers.restore_environment(variables)
     leftovers.end_loaders()
+    leftovers.end_giving_way()
 
 
 @pytest.fixture

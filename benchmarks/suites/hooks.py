@@ -23,6 +23,7 @@ MODES = {
     "`--offload_parameters`": Mode(_STREAMED, 1.0),
     "the same with 13 buckets a layer": Mode(_IN_BUCKETS, None),
     "the same with 13 buckets a layer and 8 micro-batches, for each": Mode(_IN_BUCKETS, None, micro_batches=8),
+    "`--offload_auto`, with a job that fits whole": Mode({"offload_auto": True}, None),
     "`--offload_gradients`": Mode({"offload_gradients": True}, 1.0),
     **{f"level {level}, 2 ranks": Mode({"auto_dp": True, "auto_dp_sharding_level": level}, 2.0) for level in (0, 2, 3)},
 }

@@ -116,7 +116,7 @@ def test_a_quantised_model_is_counted_as_it_is_stored(tmp_path):
     assert by_files["weight_bytes"] == by_config["weight_bytes"] == stored
     assert by_files["parameters"] == parameter_count(loaded(saved(tmp_path / "plain"), hosted=False))
     assert row_of(by_files, "parameters")["host_bytes"] == row_of(by_config, "parameters")["host_bytes"]
-    unknown = plan(folder, config | {"model_type": "mamba"}, *LORA)
+    unknown = plan(folder, config | {"model_type": "unheard_of"}, *LORA)
     assert unknown["weight_bytes"] == stored
     assert unknown["parameters"] == pytest.approx(by_files["parameters"], rel=0.01)
 

@@ -6,7 +6,10 @@ import re
 import paddle
 import pytest
 
-from trainer_plugins.compat.native import addresses, catcher, py_layers, references, self_tests, symbols
+from tests.support import Calls, assert_close, train, weights
+from trainer_plugins.compat.native import addresses, allocations, catcher, py_layers, references, self_tests, symbols
+from trainer_plugins.compat.paddle import devices
+from trainer_plugins.training.run import run_of
 
 WILD = 1 << 46  # an offset that leads out of all mapped memory
 
@@ -21,7 +24,7 @@ MISTAKES = {
     "a context further on": (py_layers, "_SEARCHED_WORDS", 4, py_layers.tested_offset.__wrapped__),
     "a wild node": (py_layers, "_address_of_node", lambda _: WILD, py_layers.tested_offset.__wrapped__),
     "a wild place": (references, "native", lambda _: WILD, symbols._test_places),
-    "no unwinder": (catcher, "_is_known_to_unwinder", lambda *_: False, lambda: catcher.Catcher(symbols.library())),
+    "no unwinder": (catcher, "is_known_to_unwinder", lambda *_: False, lambda: catcher.Catcher(symbols.library())),
 }
 
 
@@ -44,8 +47,8 @@ def test_a_library_with_no_cxx_runtime_is_refused():
 
 
 def test_the_unwinder_knows_only_code():
-    find_frame = catcher.address_of(symbols.library(), catcher._FIND_FRAME)
-    assert not catcher._is_known_to_unwinder(find_frame, ctypes.addressof(ctypes.create_string_buffer(64)))
+    find_frame = catcher.address_of(symbols.library(), catcher.FIND_FRAME)
+    assert not catcher.is_known_to_unwinder(find_frame, ctypes.addressof(ctypes.create_string_buffer(64)))
 
 
 @pytest.mark.parametrize("address", [0, 8, WILD, -8])
@@ -58,3 +61,13 @@ def test_a_self_test_leaves_gradients_switched_off(npu):
     with paddle.no_grad(), paddle.amp.auto_cast():
         assert py_layers.tested_offset.__wrapped__() == py_layers.tested_offset()
         assert not paddle.is_grad_enabled()
+
+
+def test_with_an_allocator_of_another_kind_auto_stays_at_the_safest_placement(npu, tmp_path, monkeypatch, caplog):
+    expected, seen = weights(train(tmp_path).model), []
+    monkeypatch.setattr(devices, "_taps", {})
+    monkeypatch.setattr(allocations, "_ALLOCATE", symbols.COPY)
+    watch = Calls(on_optimizer_begin=lambda optimizer, **_: seen.append(run_of(optimizer).placement.offload))
+    assert_close(weights(train(tmp_path, offload_auto=True, callbacks=[watch]).model), expected, 1e-4)
+    assert "the allocator is of another kind" in caplog.text
+    assert [(offload.parameters, offload.ratio) for offload in seen] == [(True, 1)] * 4

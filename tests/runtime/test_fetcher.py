@@ -6,6 +6,7 @@ import paddle
 import pytest
 
 from tests import emulated_device as emu
+from tests.support import leftovers
 from trainer_plugins.groups.group import State
 from trainer_plugins.groups.host_copy import HostCopy
 from trainer_plugins.groups.host_source import HostSource
@@ -89,6 +90,7 @@ def test_a_fetch_for_the_user_does_not_change_the_order():
 def test_only_the_nearest_groups_that_have_room_are_prefetched():
     model = Model(ahead=3)
     model.run("abcdef")
+    _fillers = leftovers.fill_gaps()  # an earlier test's remains may have gone only now
     with emu.capped(emu.release_cache() + 2.5 * SIZE):
         emu.reset_counters()
         assert model.need("a") == "b"

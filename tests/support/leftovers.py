@@ -8,6 +8,8 @@ import paddle
 from paddle.io.dataloader import dataloader_iter
 
 from tests import emulated_device as emu
+from trainer_plugins.compat.paddle import devices
+from trainer_plugins.memory import pressure
 
 _SMALLEST_TENSOR = 64  # bytes
 
@@ -28,6 +30,14 @@ def end_loaders():
                 queue.close()
             thread.join()
     dataloader_iter._loader = None
+
+
+def end_giving_way():
+    """What a job under `--offload_auto` has left would give way to a later test, and so add to its cap."""
+    pressure._pressures.clear()
+    for tap in filter(None, devices._taps.values()):
+        tap.ask_after(None)
+        tap.cache_up_to(None)
 
 
 def fill_gaps():
