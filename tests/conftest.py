@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -19,6 +20,7 @@ if {"AuthenticAMD", "avx2", "fma"} <= set(Path("/proc/cpuinfo").read_text().spli
 gc.disable()  # until the imports are done
 
 import paddle  # noqa: E402
+from paddlenlp.quantization import quantization_utils  # noqa: E402
 from paddlenlp.utils.log import logger  # noqa: E402
 
 from tests.support import leftovers  # noqa: E402
@@ -26,6 +28,7 @@ from tests.support import leftovers  # noqa: E402
 
 def pytest_configure(config):
     logger.set_level("INFO")  # or each trainer prints 180 settings
+    quantization_utils.gc = SimpleNamespace(collect=int)  # it collects for each layer, and that takes minutes
     if not hasattr(config, "workerinput"):  # workers inherit the servers
         stack = ExitStack()
         config.add_cleanup(stack.close)

@@ -17,6 +17,7 @@ from trainer_plugins.compat.native import sigterm
 
 pytestmark = pytest.mark.parametrize("package", installed.TRAINERS)
 BY_EPOCH = {"evaluation_strategy": "epoch", "save_strategy": "epoch"}
+DROPOUT = 0 if installed.PADDLE_2 else 0.2  # it pickles only the seed of its CPU generator, and not the position
 # The rows of an epoch, the event that gets the signal and after how many steps, and the step of the checkpoint.
 STRIKES = {
     "in a later epoch": (6, "on_substep_end", 4, 5),
@@ -55,7 +56,7 @@ def make(package, folder, rows, strike=None):
     striker, model = Striker(), runs.llama(package)
     if strike:
         setattr(striker, strike[0], send)
-    noise = lambda _, __, hidden: paddle.nn.functional.dropout(hidden, 0.2) * (1 + random.random())  # noqa: E731
+    noise = lambda _, __, hidden: paddle.nn.functional.dropout(hidden, DROPOUT) * (1 + random.random())  # noqa: E731
     next(layer for layer in model.sublayers() if "MLP" in type(layer).__name__).register_forward_post_hook(noise)
     settings = {"max_steps": 10, "gradient_accumulation_steps": 2, "save_total_limit": 1, **BY_EPOCH}
     settings |= runs.FORMATS[package]["default"]
