@@ -85,9 +85,9 @@ def die() -> None:
     for child in multiprocessing.active_children():
         if child.daemon:
             child.kill()
-    for stream in (sys.stdout, sys.stderr):
+    for output in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):  # its reader may have been terminated too
-            stream.flush()
+            output.flush()
     ctypes.CFUNCTYPE(None)(handler().die)()
 
 
