@@ -1,5 +1,7 @@
 """What `check` measures of the machine itself, and the work that keeps its card busy."""
 
+import timeit
+from collections.abc import Callable
 from contextlib import suppress
 
 import paddle
@@ -9,7 +11,6 @@ from trainer_plugins.compat.paddle import devices
 from trainer_plugins.memory import host_memory
 from trainer_plugins.memory.host_memory import Copied
 from trainer_plugins.memory.link import Link
-from trainer_plugins.training.speed_probes import fastest
 
 _ELEMENTS = 1 << 24
 _UPDATE_BYTES = 28  # that an fp32 AdamW step reads and writes for an element
@@ -30,6 +31,11 @@ def measure() -> dict[str, float | bool | None]:
     with suppress(Exception):  # the rows of the host update then give the cause
         found["host_update"] = _host_update()
     return found
+
+
+def fastest(work: Callable[[], object]) -> float:
+    """In seconds."""
+    return min(timeit.repeat(work, number=1, repeat=3))
 
 
 def _host_update() -> float:

@@ -11,7 +11,7 @@ from trainer_plugins.compat import names
 from trainer_plugins.compat.paddle import callers
 from trainer_plugins.compat.paddle.callers import Caller
 from trainer_plugins.compat.trainers import packages
-from trainer_plugins.compat.trainers.trainer_types import AnyTrainer, Arguments, State
+from trainer_plugins.compat.trainers.trainer_types import AnyTrainer, State
 from trainer_plugins.foundation.patches import Patches
 
 Trainer: Any = packages.in_use()[0].Trainer
@@ -77,7 +77,3 @@ def around_wrapping(trainer: AnyTrainer, context: Callable[[], AbstractContextMa
 
     if "_wrap_model" not in vars(trainer):
         Patches().wrap(trainer, "_wrap_model", wrap)
-
-
-def evaluates_each_epoch(args: Arguments) -> bool:
-    return getattr(args.evaluation_strategy, "value", args.evaluation_strategy) == "epoch"
