@@ -1,7 +1,10 @@
 """What one more logit and one more token cost on the device, in bf16 O2 with weights and activations on the host."""
 
+from functools import partial
+
 import pytest
 
+from tests.processes.jobs import alone
 from tests.support import SMALL, TINY
 from tests.support.long_rows import OFFLOADED, peak_bytes
 
@@ -21,9 +24,9 @@ def test_one_more_token(tmp_path):
     """Pieces follow the room, so the cap grows with the tokens. Of three layers, one has a neighbour on each side."""
     size, short, long = SMALL | {"num_key_value_heads": 1, "num_hidden_layers": 3}, 1024, 4096
     hidden = size["hidden_size"]
-    small, large = (
-        peak_bytes(tmp_path, size, tokens, cap=96 * hidden * tokens, recompute=True, **OFFLOADED)
-        for tokens in (short, long)
+    job = partial(peak_bytes, size=size, recompute=True, **OFFLOADED)
+    small, large = (  # groups follow the device's capacity, to which the remains of earlier tests would add
+        alone(partial(job, tokens=tokens, cap=96 * hidden * tokens), tmp_path / str(tokens)) for tokens in (short, long)
     )
     cost = (large - small) / (long - short) / hidden
     print(f"One more token costs {cost:.1f} hidden sizes of device bytes.")
