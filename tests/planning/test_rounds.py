@@ -126,3 +126,9 @@ def test_auto_streams_weights_that_would_fit_if_rounds_then_hide_the_update():
 
 def test_auto_offloads_nothing_if_all_fits():
     assert fitting(20 * PARAMETERS).fastest(CHOICES, 2**40, interleaves=True) == replace(CHOICES.least, ratio=0)
+
+
+def test_gradients_on_the_host_take_time_to_come_back_to_state_on_the_device():
+    on_device, on_host = (planned(Offload(ratio=0, gradients=leave)) for leave in (False, True))
+    more = step_seconds(on_host, work(4, 8192), SPEEDS) - step_seconds(on_device, work(4, 8192), SPEEDS)
+    assert more == pytest.approx(4 * PARAMETERS / SPEEDS.link, rel=0.05)

@@ -167,8 +167,8 @@ def _update_gradient_bytes(lane: LanePlan) -> float:
 
 def _update_seconds(lane: LanePlan, speeds: Speeds) -> float:
     traits = lane.traits
-    if not traits.offloaded:
-        return 0
+    if not traits.offloaded:  # gradients that have added up on the host come back for it
+        return _update_gradient_bytes(lane) / speeds.link if traits.host_sum else 0
     weights, gradients = _weight_bytes(lane) / lane.layout.ranks, _update_gradient_bytes(lane)
     on_disk = 2 * (lane.state_bytes + weights * traits.streamed) * (traits.state_tier is Tier.DISK) / speeds.disk
     if not lane.host_update:

@@ -18,7 +18,7 @@ _RATIOS = [part / 200 for part in range(201)]
 _LASTING_WASTE, PASSING_WASTE = 1.02, 1.25  # what the allocator reserves for each byte of such tensors
 _MARGIN, _LARGEST_MARGIN = 0.05, 1 << 30
 _HEADROOM = 1.15  # for longer batches, so that few of them push anything out
-_AS_FAST = 1.02  # within this, the simpler placement wins: the estimate leaves out the Python that streaming takes
+_AS_FAST = 1.005  # within this, the simpler placement wins: the estimate leaves out the Python that streaming takes
 _BUCKETS_IN_BUDGET, _SMALLEST_BUCKET_MB = 64, 1 / 16
 
 
