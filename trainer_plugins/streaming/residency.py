@@ -59,9 +59,8 @@ class Residency:
 
     def keep_with(self, spares: Spares) -> None:
         """From now on it keeps on the device what there is room for."""
-        if self.fetcher.spares and self.fetcher.spares is not spares:
-            self.fetcher.spares.drop(even_lasting=True)
         if self.fetcher.spares is not spares:
+            self.keep_nothing()
             self.fetcher.spares = spares
             self.fetcher.staying = Staying(spares.pressure, self.access.borrowed.end_unused)
             self.fetcher.evict_unused([group for group in self.groups if group.source.stays])
